@@ -1,0 +1,196 @@
+"""Every private PyTorch name that gradguard depends on. ``tests/test_private_names.py`` fails when one moves."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd import function as _function
+from torch.nn.modules import _functions
+from torch.utils import _python_dispatch, _pytree
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+ModuleHookFunction = _functions.BackwardHookFunction
+without_function_modes = torch._C.DisableTorchFunction
+with_function_modes = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+flatten = _pytree.tree_flatten
+unflatten = _pytree.tree_unflatten
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
+
+class unobserved:
+    """Hide our own tensor work from the modes that watch a replay."""
+
+    def __enter__(self) -> None:
+        self._guards = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*exception)
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, value: int) -> None:
+    """Rewind the counter by which a live graph notices that a saved tensor was written."""
+    if version(tensor) != value:
+        torch._C._autograd._unsafe_set_version_counter([tensor], [value])
+
+
+def next_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def running_node() -> Any:
+    """The autograd node whose backward is running, or None in a forward pass."""
+    return torch._C._current_autograd_node()
+
+
+def function_of(node: Any) -> type | None:
+    """The custom ``Function`` that made ``node``, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def inside_functorch() -> bool:
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def run_backward(loss: Tensor, cotangent: Tensor, leaves: Sequence[Tensor]) -> None:
+    """``loss.backward(inputs=leaves)``, except that function modes stay active inside custom backwards."""
+    torch.autograd.graph._engine_run_backward(
+        (loss,), (cotangent,), False, False, tuple(leaves), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def tensor_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
+    return tensor._backward_hooks or {}
+
+
+def post_accumulate_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
+    return getattr(tensor, "_post_accumulate_grad_hooks", None) or {}
+
+
+def module_backward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    return [module._backward_hooks, module._backward_pre_hooks]
+
+
+def describe_operator(op: Any) -> tuple[str, str, list[tuple[int, str]], bool]:
+    """Namespace, name, the arguments written to (position, keyword) and whether the result is a view."""
+    schema = op._schema
+    namespace, name = schema.name.split("::")
+    written = [(i, a.name) for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write]
+    return namespace, name, written, any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
+
+
+def each_norm(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """One fused read on accelerators."""
+    return torch._foreach_norm(tensors)
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Works for sparse gradients too, which arrive uncoalesced."""
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def gamma_slope(concentration: Tensor, sample: Tensor) -> Tensor:
+    return torch._standard_gamma_grad(concentration, sample)
+
+
+def matmul_precision(device: torch.device, kind: str) -> str:
+    """``"ieee"``, ``"tf32"`` or ``"bf16"``: how float32 products of ``kind`` (matmul, conv, rnn) are rounded."""
+    backend = {"cuda": "cuda", "cpu": "mkldnn"}.get(device.type)
+    if backend and hasattr(torch._C, "_get_fp32_precision_getter"):
+        return str(torch._C._get_fp32_precision_getter(backend, kind))
+    if backend == "cuda":
+        allowed = torch.backends.cuda.matmul.allow_tf32 if kind == "matmul" else torch.backends.cudnn.allow_tf32
+        return "tf32" if allowed else "ieee"
+    return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
+
+
+def is_compile_wrapper(frame: FrameType) -> bool:
+    """Whether ``frame`` is the door into a ``torch.compile`` region, which is there even when running eagerly."""
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename.endswith("eval_frame.py")
+
+
+def caller() -> FrameType:
+    return sys._getframe(1)
+
+
+@contextmanager
+def intercepting_functions(
+    handler: Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any],
+) -> Iterator[None]:
+    """Send this thread's ``Function.apply`` calls to ``handler(cls, apply, args, kwargs)``.
+
+    The patch sits on the class below ``Function``, so that it also sees ``op = MyFunction.apply`` bound at import.
+    """
+    base: Any = _function._SingleLevelFunction
+    thread = threading.get_ident()
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        original = super(base, cls).apply
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        return handler(cls, original, args, kwargs)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+@contextmanager
+def intercepting_checkpoints(recomputes: Callable[[], bool]) -> Iterator[None]:
+    """Turn each non-reentrant checkpoint into a plain call unless ``recomputes()`` says otherwise."""
+    module: Any = torch.utils.checkpoint
+    original, thread = module._checkpoint_without_reentrant_generator, threading.get_ident()
+
+    def generator(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread or recomputes():
+            return original(*args, **kwargs)
+        return iter([None])
+
+    module._checkpoint_without_reentrant_generator = generator
+    try:
+        yield
+    finally:
+        module._checkpoint_without_reentrant_generator = original
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """The part of ``tensor`` that this process holds."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def drop_sharding_hooks(module: nn.Module) -> None:
+    """Stop FSDP2 from gathering ``module``'s weights. The caller restores the hook dictionaries."""
+    if hasattr(module, "_get_fsdp_state"):
+        state = module._get_fsdp_state()  # type: ignore[operator]
+        for handle in (state._pre_forward_hook_handle, state._post_forward_hook_handle):
+            handle.remove()
+
+
+def casts_when_sharded(module: nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state") and module._get_fsdp_state()._mp_policy.param_dtype is not None  # type: ignore[operator]

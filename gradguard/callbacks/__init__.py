@@ -1,0 +1,6 @@
+"""The Lightning callback. No other part of gradguard imports Lightning."""
+
+from gradguard.callbacks.guard import GradGuard
+from gradguard.callbacks.recheck import recheck
+
+__all__ = ["GradGuard", "recheck"]

@@ -1,0 +1,71 @@
+"""Which parameters to check next, and which have been."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard.report import Report
+
+
+class Coverage:
+    def __init__(self, max_tensors: int | None) -> None:
+        self.limit = max_tensors
+        self._turn = 0
+        self._sampled_at: dict[str, int] = {}
+        self.covered: set[str] = set()
+        self._woken: set[str] = set()
+
+    def sample(self, eligible: Mapping[str, Tensor], spare_bytes: float) -> dict[str, Tensor]:
+        """Least recently sampled first, so that n tensors in samples of k are all reached within ceil(n / k) checks."""
+        chosen, size = set[str](), 0
+        for name in sorted(eligible, key=lambda name: self._sampled_at.get(name, 0))[: self.limit]:
+            size += eligible[name].numel() * eligible[name].element_size()
+            if chosen and size > spare_bytes:
+                break
+            chosen.add(name)
+        return {name: parameter for name, parameter in eligible.items() if name in chosen}
+
+    def record(self, sampled: Collection[str], report: Report, *, out_of_memory: bool = False) -> None:
+        self._turn += 1
+        if out_of_memory:
+            self.limit = max(1, len(sampled) // 2)
+        if report.verdict != "inconclusive":
+            self._sampled_at.update(dict.fromkeys(sampled, self._turn))
+            self.covered.update(report.checked)
+
+    def dormant(self, eligible: Collection[str]) -> list[str]:
+        """Tensors that no check has covered, and that have never been seen with a gradient."""
+        return [name for name in eligible if name not in self.covered and name not in self._woken]
+
+    def wake(self, names: Collection[str]) -> None:
+        self._woken.update(names)
+        for name in names:
+            self._sampled_at.pop(name, None)
+
+    def share(self, eligible: Mapping[str, Tensor]) -> float:
+        return sum(name in self.covered for name in eligible) / max(len(eligible), 1)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "turn": self._turn,
+            "sampled_at": dict(self._sampled_at),
+            "covered": sorted(self.covered),
+            "woken": sorted(self._woken),
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        self._turn, self._sampled_at = state["turn"], dict(state["sampled_at"])
+        self.covered, self._woken = set(state["covered"]), set(state["woken"])
+
+
+def spare_bytes(device: torch.device) -> float:
+    """Room for the copy of the sampled gradients that accumulation and DDP make necessary."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return (torch.cuda.mem_get_info(device)[0] + unused) / 2
+    if device.type == "cpu" and hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 8
+    return float("inf")

@@ -1,0 +1,181 @@
+"""Tell the user: the console, warnings, loggers and alerts. Each thing is said once."""
+
+import logging
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from gradguard.callbacks import _lightning
+from gradguard.errors import GradGuardWarning
+from gradguard.message import count, describe_cut, summary
+from gradguard.outputs.alerts import Alert, send_alerts
+from gradguard.outputs.dashboard import Board, scalars
+from gradguard.progress import above_progress_bars, say
+from gradguard.report import Report
+
+BLIND_AFTER = 3
+"""Inconclusive checks in a row before the alerts hear that the guard has gone blind."""
+
+
+class Said:
+    """What has been said already. It is kept in checkpoints."""
+
+    def __init__(self) -> None:
+        self.warnings: set[str] = set()
+        self.fault: list[str] | None = None
+        """The places of the fault that was last alerted, until it clears."""
+        self.broken: set[str] = set()
+        self.inconclusive_run = 0
+        self.verdicts: Counter[str] = Counter()
+        self.discarded = 0
+
+    def first_time(self, key: str) -> bool:
+        new = key not in self.warnings
+        self.warnings.add(key)
+        return new
+
+    def is_news(self, report: Report) -> bool:
+        return report.verdict == "fail" and _places(report) != self.fault
+
+    def state(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "warnings": sorted(self.warnings),
+            "broken": sorted(self.broken),
+            "verdicts": dict(self.verdicts),
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.warnings, self.broken, self.verdicts = (
+            set(state["warnings"]),
+            set(state["broken"]),
+            Counter(state["verdicts"]),
+        )
+        self.fault, self.inconclusive_run, self.discarded = (
+            state["fault"],
+            state["inconclusive_run"],
+            state["discarded"],
+        )
+
+
+def _places(report: Report) -> list[str]:
+    return sorted(f"{site.module} {site.location}" for site in report.culprits)
+
+
+class Reporter:
+    def __init__(self, trainer: Any, module: Any, said: Said, alerts: Sequence[Alert]) -> None:
+        self._trainer, self._said, self._alerts = trainer, said, alerts
+        self._speaks, self._names = trainer.is_global_zero, [name for name, _ in module.named_parameters()]
+        self._board: Board | None = None
+        self._cuts: set[str] = set()
+        self._this_fit: Counter[str] = Counter()
+        self._last_reason, self._introduced = "", False
+
+    def unsaid(self, topic: str, names: list[str]) -> list[str]:
+        return [name for name in names if self._said.first_time(f"{topic} {name}")]
+
+    def warn(self, text: str) -> None:
+        if self._speaks:
+            with above_progress_bars():
+                warnings.warn(f"gradguard: {text}", GradGuardWarning, stacklevel=2)
+
+    def publish(self, report: Report, coverage: float, overhead: float, *, ends_run: bool, blind: bool = False) -> None:
+        said = self._said
+        said.verdicts[report.verdict] += 1
+        self._this_fit[report.verdict] += 1
+        self._cuts.update(cut.location for cut in report.cuts)
+        news = self._track(report, blind) or (ends_run and report.verdict == "fail")
+        new_cuts = [cut for cut in report.cuts if said.first_time(f"cut {cut.module} {cut.location}")]
+        new_reason = report.verdict == "inconclusive" and said.first_time(re.sub(r"-?\d[\d.e+-]*", "#", report.reason))
+        if self._speaks:
+            self._log(report, coverage, overhead, as_text=news or new_reason or bool(new_cuts))
+            for problem in send_alerts(self._alerts, report) if news else ():
+                say(problem, logging.WARNING)
+        if report.verdict == "pass":
+            for cut in new_cuts:
+                self.warn(
+                    f'a cut in {describe_cut(cut)}. If it is deliberate: GradGuard(allow=["{os.path.basename(cut.location)}"])'
+                )
+            if news and self._speaks:
+                say(f"the gradients are right again. {summary(report)}")
+        elif new_reason:
+            self.warn(str(report))
+
+    def _track(self, report: Report, blind: bool) -> bool:
+        """Whether the alerts should hear: a new or changed fault, a cleared one, or a guard gone blind."""
+        said = self._said
+        if report.verdict == "inconclusive":
+            before, self._last_reason = said.inconclusive_run, report.reason
+            said.inconclusive_run = max(before + 1, BLIND_AFTER if blind else 0)
+            return before < BLIND_AFTER <= said.inconclusive_run
+        said.inconclusive_run = 0
+        if report.verdict == "fail":
+            news = said.is_news(report)
+            said.fault, said.broken = _places(report), said.broken | set(report.broken)
+            return news
+        said.broken -= set(report.checked)  # a pass of other tensors clears nothing
+        cleared = said.fault is not None and not said.broken
+        said.fault = None if cleared else said.fault
+        return cleared
+
+    def _log(self, report: Report, coverage: float, overhead: float, *, as_text: bool) -> None:
+        for logger in self._trainer.loggers:
+            with self._sparing_the_run(f"logging to {type(logger).__name__}"):
+                logger.log_metrics(scalars(report, coverage, overhead), step=report.step)
+        with self._sparing_the_run("writing to TensorBoard"):
+            if self._board is None:
+                boards = _lightning.classes("loggers.TensorBoardLogger")
+                self._board = Board(
+                    [lg.experiment for lg in self._trainer.loggers if isinstance(lg, boards)], self._names
+                )
+            self._board.add(report)
+            if as_text:
+                self._board.announce(report)
+        for logger in self._trainer.loggers if report.verdict == "fail" else ():
+            with self._sparing_the_run(f"flushing {type(logger).__name__}"):
+                logger.save()
+                if isinstance(logger, _lightning.classes("loggers.TensorBoardLogger")):
+                    logger.experiment.flush()  # type: ignore[attr-defined]
+
+    @contextmanager
+    def _sparing_the_run(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._said.first_time(doing):
+                say(f"{doing} failed ({type(error).__name__}: {error})", logging.WARNING)
+
+    def introduce(self, report: Report, seconds: float, next_batch: int) -> None:
+        if self._speaks and report.verdict == "pass" and not self._introduced:
+            self._introduced = True
+            say(f"{summary(report)}. It took {seconds:.2g} s; the next check is at batch {next_batch}.")
+
+    def picture_is_stale(self) -> bool:
+        return self._board is not None and self._board.picture_is_stale()
+
+    def redraw(self) -> None:
+        if self._board is not None:
+            with self._sparing_the_run("drawing"):
+                self._board.draw_history()
+
+    def conclude(self, coverage: float, overhead: float) -> None:
+        self.redraw()
+        tally, said = self._this_fit, self._said
+        if self._speaks:
+            verdicts = ", ".join(f"{tally[verdict]} {verdict}" for verdict in ("pass", "fail", "inconclusive"))
+            discarded = f"; {count(said.discarded, 'non-finite gradient')} discarded" if said.discarded else ""
+            say(
+                f"{count(tally.total(), 'check')} ({verdicts}); {coverage:.0%} of parameter tensors covered; "
+                f"{count(len(self._cuts), 'cut')}{discarded}; overhead {overhead:.1%}."
+            )
+        if not said.verdicts["pass"] + said.verdicts["fail"]:
+            why = (
+                f"The last obstacle: {self._last_reason}"
+                if self._last_reason
+                else "No backward pass went through Lightning in a batch that was due."
+            )
+            self.warn(f"this fit ended without a single conclusive check, so its gradients are unchecked. {why}")

@@ -1,0 +1,125 @@
+"""Run a LightningModule's ``training_step`` again, with its logging and its optimizers disconnected."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from gradguard.callbacks import _lightning
+from gradguard.callbacks.shadows import Shadows
+from gradguard.errors import WAYS_OUT, Abort
+from gradguard.replay.context import current
+from gradguard.step.reach import reach
+from gradguard.step.step import Start
+
+_MODULES = _lightning.classes("LightningModule")
+_LIGHTNINGS_OWN = (
+    *_lightning.classes("Trainer"),
+    *_lightning.classes("loggers.Logger"),
+    *_lightning.classes("strategies.Strategy"),
+)
+
+
+class _Reached(Abort):
+    def __init__(self, loss: Tensor) -> None:
+        self.loss = loss
+
+
+def start_of(trainer: Any, module: Any, arguments: Any, always_copy: Any = ()) -> Start:
+    others = {"trainer.datamodule": trainer.datamodule}
+    return Start(
+        module, arguments, others=others, skip=lambda value: isinstance(value, _LIGHTNINGS_OWN), always_copy=always_copy
+    )
+
+
+def training_loss(trainer: Any, module: Any, arguments: tuple[Any, ...], ordinal: int) -> Tensor:
+    """The loss of the step or, under manual optimization, the one given to its ``ordinal``-th backward."""
+    with disconnected(trainer, module) as shadows:
+        if not module.automatic_optimization:
+            turns = iter(range(ordinal, -1, -1))
+
+            def manual_backward(original: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+                if next(turns) == 0:
+                    raise _Reached(loss)
+
+            shadows.wrap(module, "manual_backward", manual_backward)
+        try:
+            result = module.training_step(*arguments)
+        except _Reached as reached:
+            return reached.loss
+    loss = result.get("loss") if isinstance(result, Mapping) else result
+    if not module.automatic_optimization or not isinstance(loss, Tensor):
+        raise Abort(f"the step does not reach the same backward when it runs again. {WAYS_OUT}")
+    return loss
+
+
+def supplied_loss(trainer: Any, module: Any, batch: Any, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
+    with disconnected(trainer, module):
+        loss = loss_fn(module, batch)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise Abort(
+            f"loss_fn must return a tensor with one element, but returned {getattr(loss, 'shape', type(loss))}."
+        )
+    return loss
+
+
+@contextmanager
+def disconnected(trainer: Any, module: Any) -> Iterator[Shadows]:
+    shadows, loggers, should_stop = Shadows(), trainer.loggers, trainer.should_stop
+    try:
+        for part in current().locator.modules.values():
+            if isinstance(part, _MODULES):
+                for name in ("log", "log_dict", "print", "clip_gradients"):
+                    shadows.silence(part, name)
+        shadows.silence(trainer, "save_checkpoint")
+        for optimizer in [*trainer.optimizers, *_lightning.optimizer_wrappers(trainer)]:
+            shadows.wrap(optimizer, "step", partial(_pretend_to_step, optimizer))
+            shadows.silence(optimizer, "zero_grad")
+        for config in trainer.lr_scheduler_configs:
+            shadows.silence(config.scheduler, "step")
+        groups = [(group, dict(group)) for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        trainer.loggers = [_lightning.classes("loggers.logger.DummyLogger")[0]() for _ in loggers]
+        try:
+            yield shadows
+        finally:
+            for group, settings in groups:  # a step may set its own learning rate
+                group.update(settings)
+    finally:
+        trainer.loggers, trainer.should_stop = loggers, should_stop
+        shadows.remove()
+
+
+def _pretend_to_step(optimizer: Any, original: Any, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+    result = closure() if closure else None
+    current().standins.advance(parameter for group in optimizer.param_groups for parameter in group["params"])
+    return result
+
+
+def smaller(value: Any, size: int, keep: int) -> Any:
+    """The first ``keep`` of the ``size`` examples in a batch."""
+    if isinstance(value, Tensor):
+        return value[:keep] if value.dim() and len(value) == size else value
+    if isinstance(value, list | tuple):
+        if len(value) == size and all(isinstance(item, str) for item in value):
+            return value[:keep]
+        items = [smaller(item, size, keep) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping):
+        part: Any = copy.copy(value)
+        for key, item in value.items():
+            part[key] = smaller(item, size, keep)
+        return part
+    if hasattr(value, "__dataclass_fields__"):
+        part = copy.copy(value)
+        for name in value.__dataclass_fields__:
+            object.__setattr__(part, name, smaller(getattr(value, name), size, keep))
+        return part
+    return value
+
+
+def batch_size(batch: Any) -> int:
+    tensors = reach([("batch", batch)], lambda value: False).tensors
+    return next((len(tensor) for tensor in tensors if tensor.dim()), 0)

@@ -1,0 +1,146 @@
+"""One check, from a real step to its report. The callback and the stand-alone functions both come through here."""
+
+from collections.abc import Collection
+from math import isfinite
+
+from gradguard.diagnosis.culprits import Blame
+from gradguard.diagnosis.diagnose import diagnose
+from gradguard.diagnosis.nonfinite import blame_nonfinite, nonfinite_names
+from gradguard.errors import WAYS_OUT, Abort, Inconclusive, TryAgain
+from gradguard.probes.profile import Profile
+from gradguard.progress import Progress, log
+from gradguard.replay.rehearsal import rehearse
+from gradguard.replay.replay import Replay, ReplayError, is_out_of_memory, replaying
+from gradguard.report import Distance, Report, Workings
+from gradguard.step.capture import Backprop
+from gradguard.step.peers import Peers
+from gradguard.step.step import Step
+from gradguard.verdict.audit import audit
+from gradguard.verdict.case import Case, Findings, Memory, Policy, is_coarse
+from gradguard.verdict.compiled import check_compiled
+from gradguard.verdict.screen import screen
+
+
+class OutOfMemory(Inconclusive):
+    pass
+
+
+def check(
+    step: Step, subject: Backprop | Collection[str], policy: Policy, memory: Memory, seed: int, label: str = "a check"
+) -> Report:
+    """A pass or a failure. Whatever else happens raises ``Inconclusive``, with everything put back.
+
+    The ``subject`` is the result of the real backward pass or, if there was none, the names of the parameters to check.
+    """
+    try:
+        with replaying(step, subject.scale if isinstance(subject, Backprop) else 1.0, seed, Progress(label)) as replay:
+            replay.record()
+            if not replay.peers.any(replay.recording.communicates):
+                replay.peers.leave()  # each rank's loss is its own, and so is the rest of its check
+                replay.peers = Peers()
+            backprop = subject if isinstance(subject, Backprop) else rehearse(replay, subject)
+            if replay.peers.any(not isfinite(backprop.loss)):
+                raise Inconclusive(nonfinite_loss(backprop.loss))
+            bad = [] if backprop is subject else nonfinite_names(backprop.gradients)
+            if bad:
+                return _nonfinite_report(bad, blame_nonfinite(replay, bad), len(backprop.gradients))
+            case = _open_case(replay, backprop, policy, memory)
+            return diagnose(case, _examine(case))
+    except Inconclusive:
+        raise
+    except (Exception, Abort) as error:
+        log.debug("a check ended early", exc_info=True)
+        raise explain(error) from None
+    finally:
+        step.peers.leave()
+
+
+def explain(error: BaseException) -> Inconclusive:
+    if getattr(error, "out_of_memory", False) or is_out_of_memory(error):
+        return OutOfMemory("the check ran out of memory.")
+    if isinstance(error, Abort) or getattr(error, "explained", False):
+        return Inconclusive(str(error))
+    if isinstance(error, ReplayError):
+        return Inconclusive(f"running the step again raised {error}. {WAYS_OUT}")
+    return Inconclusive(f"the check itself raised {type(error).__name__}: {error}.")
+
+
+def _open_case(replay: Replay, backprop: Backprop, policy: Policy, memory: Memory) -> Case:
+    case = Case(
+        replay, backprop, policy, memory, bit_exact=not replay.peers.any(replay.recording.loss != backprop.loss)
+    )
+    local = {site: source.own or case.excuses(site) for site, source in replay.recording.cuts.items()}
+    case.cut_sites = {site: silent for found in replay.peers.gather(local) for site, silent in found.items()}
+    return case
+
+
+def _examine(case: Case) -> Findings:
+    replay = case.replay
+    if case.bit_exact:
+        return screen(case) or audit(case)
+    _learn_what_to_copy(case)
+    close = not replay.peers.any(not _drift(case) <= _allowed_drift(case))
+    if close and (findings := screen(case)):
+        return findings
+    if replay.peers.any(replay.recording.draws_when_compiled):
+        return check_compiled(case)
+    if close:
+        return audit(case)
+    raise Inconclusive(
+        f"running the step again gives a loss of {replay.recording.loss:.7g}, and the real one was {case.backprop.loss:.7g}. "
+        f"It depends on something that cannot be put back, such as a global. {WAYS_OUT}"
+    )
+
+
+def _drift(case: Case) -> float:
+    return abs(case.replay.recording.loss - case.backprop.loss)
+
+
+def _allowed_drift(case: Case) -> float:
+    """Compiled code, atomics and skipped checkpoints reorder sums. A loss near zero is judged by its terms."""
+    profile, epsilon = Profile(case.replay, case.backprop.gradients), case.replay.recording.epsilon
+    size = max([abs(case.backprop.loss), *(reach / abs(case.backprop.scale) for reach in profile.reaches(case.names))])
+    return size * epsilon * (2 if is_coarse(epsilon) else 100)
+
+
+def _learn_what_to_copy(case: Case) -> None:
+    replay, snapshot = case.replay, case.replay.step.start.snapshot
+    written = [tensor for tensor in replay.written_by_step() if snapshot.tensors[id(tensor)].values is None]
+    arrays = replay.recording.written_arrays
+    new = [value for value in [*replay.rewinder.lost, *written, *arrays] if id(value) not in case.memory.must_copy]
+    case.memory.must_copy.update({id(value): value for value in new})
+    if replay.peers.any(bool(new)):
+        raise TryAgain("the step overwrites a large tensor that it reads. From now on that is copied before a check.")
+
+
+def check_nonfinite(step: Step | None, names: Collection[str], scale: float, total: int) -> Report:
+    """The report on a finite loss whose gradient is not finite in ``names``."""
+    blame = Blame()
+    if step is not None:
+        try:
+            with replaying(step, scale, 0) as replay:
+                blame = blame_nonfinite(replay, names)
+        except (Exception, Abort):
+            log.debug("the search for a non-finite value ended early", exc_info=True)
+        finally:
+            step.peers.leave()
+    return _nonfinite_report(names, blame, total)
+
+
+def _nonfinite_report(names: Collection[str], blame: Blame, total: int) -> Report:
+    return Report(
+        "fail",
+        distance=1.0,
+        error_bar=0.0,
+        reason="NaN or infinity, though the loss is finite",
+        broken=dict.fromkeys(names, Distance(1.0, 0.0)),
+        culprits=tuple(blame.culprits),
+        candidates=tuple(blame.candidates),
+        _workings=Workings(
+            distances=dict.fromkeys(names, 1.0), sampled=total, headline="backprop gives a gradient that is not finite"
+        ),
+    )
+
+
+def nonfinite_loss(loss: float) -> str:
+    return f"the loss is not finite ({loss}), which is a fault of the forward pass or the data, and not of a gradient."

@@ -1,0 +1,1 @@
+"""Say where a fault is, and of what kind."""

@@ -1,0 +1,54 @@
+"""Find the operation that first turned a finite gradient into NaN or infinity."""
+
+from collections.abc import Collection
+from math import isfinite
+from typing import Any
+
+from torch import Tensor
+
+from gradguard import _torch
+from gradguard.diagnosis.culprits import Blame
+from gradguard.probes.graph import Edge, Graph, parameter_of
+from gradguard.replay.plan import Plan
+from gradguard.replay.replay import Replay
+from gradguard.step.capture import Gradients
+from gradguard.tensors import real_entries, to_floats
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return bool(real_entries(tensor).isfinite().all())
+
+
+def nonfinite_names(gradients: Gradients) -> list[str]:
+    """Reads each gradient once if all are finite."""
+    present = {name: _torch.local_part(g) for name, g in gradients.items() if g is not None}
+    values = [_torch.stored_values(g) for g in present.values()]
+    if not values or isfinite(sum(to_floats(_torch.each_norm(values)))):
+        return []
+    return [name for name, gradient in zip(present, values, strict=True) if not is_finite(gradient)]
+
+
+def blame_nonfinite(replay: Replay, names: Collection[str]) -> Blame:
+    """Follow bad values upstream from the parameters, so that those which a mask stops are not blamed."""
+    graph, blame = Graph(), Blame()
+    try:
+        replay.run_unrecorded(Plan(backward=True, observer=graph))
+    finally:
+        graph.close()
+    arrivals: dict[Any, list[Edge]] = {}
+    for edge, gradient in graph.received.items():
+        if not is_finite(gradient):
+            arrivals.setdefault(edge[0], []).append(edge)
+    pending, seen = [edge for edge in graph.sent if parameter_of(edge[0]) in names], set()
+    while pending:
+        edge = pending.pop()
+        senders = [node for node, gradient in graph.sent.get(edge, []) if not is_finite(gradient)]
+        if not senders and edge in graph.hooks:
+            blame.add(graph.hooks[edge])
+        for node in senders:
+            if node not in seen:
+                seen.add(node)
+                pending += arrivals.get(node, [])
+                if node not in arrivals and (index := graph.call_of(node)) is not None:
+                    blame.add([graph.calls[index].site])
+    return blame

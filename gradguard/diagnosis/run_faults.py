@@ -1,0 +1,81 @@
+"""Faults that only the real run has: in a checkpoint's recomputation, or in compiled code."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gradguard.diagnosis.culprits import Blame
+from gradguard.probes.gaps import exact_gaps
+from gradguard.replay.context import current
+from gradguard.replay.plan import Observer, Plan
+from gradguard.replay.standins import name_of
+from gradguard.report import Site
+from gradguard.tensors import tensors_in
+from gradguard.verdict.case import Case, Findings
+
+
+def blame_run(case: Case, findings: Findings) -> Blame:
+    blame, replay = Blame(), case.replay
+    checkpoints = list(
+        dict.fromkeys(site for found in replay.peers.gather(list(replay.recording.checkpoints)) for site in found)
+    )
+    if checkpoints:
+        plain = replay.run_unrecorded(Plan(backward=True)).gradients
+
+        def spoils(sites: list[Site]) -> bool:
+            recomputed = replay.run_unrecorded(Plan(backward=True, recomputed=sites.__contains__)).gradients
+            gaps = exact_gaps({name: recomputed[name] for name in findings.broken}, plain, replay.peers)
+            return any(
+                gap.distance.distance > findings.broken[n].distance.distance / 20 > 0
+                for n, gap in gaps.items()
+                if gap.size > findings.broken[n].error
+            )
+
+        for site in _guilty(checkpoints, spoils):
+            blame.add([site])
+    if blame.culprits:
+        blame.notes.append(
+            "Without the checkpoint the gradient is right. Look at use_reentrant, preserve_rng_state and state that the block changes."
+        )
+    elif replay.peers.any(replay.recording.compiled):
+        blame.add(_compiled_regions(case, findings))
+        blame.notes.append("The eager backward is right, and the compiled one is wrong.")
+    else:
+        blame.notes.append(
+            "Running the same backward again gives the right gradient: look for a race, or for a hook set outside the step."
+        )
+    return blame
+
+
+def _guilty(sites: list[Site], spoils: Callable[[list[Site]], bool]) -> list[Site]:
+    if not spoils(sites):
+        return []
+    half = len(sites) // 2
+    return _guilty(sites[:half], spoils) + _guilty(sites[half:], spoils) if half else sites
+
+
+class _Regions(Observer):
+    """The compiled regions in the order they run, each with the parameters that it uses."""
+
+    def __init__(self) -> None:
+        self.parameters: dict[Site, set[str | None]] = {}
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        if region := current().locator.compiled_region():
+            self.parameters.setdefault(region, set()).update(map(name_of, tensors_in((args, kwargs))))
+        return run()
+
+
+def _compiled_regions(case: Case, findings: Findings) -> list[Site]:
+    """A fault spoils what ran before it: so it lies in the last region with a broken tensor, or just after it."""
+    regions = _Regions()
+    case.replay.run_unrecorded(Plan(observer=regions))
+    suspects: list[Site] = []
+    cleared = False
+    for site, names in regions.parameters.items():
+        broken, sound = names & set(findings.broken), names & (set(findings.resolution) - set(findings.broken))
+        if broken:
+            suspects, cleared = [site], bool(sound)
+        elif not cleared:
+            suspects.append(site)
+            cleared = bool(sound)
+    return suspects

@@ -1,0 +1,157 @@
+"""What the numbers show about a wrong gradient."""
+
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard import _torch
+from gradguard.errors import Abort
+from gradguard.probes.directions import Direction, EntryPart
+from gradguard.probes.gaps import Gap
+from gradguard.probes.graph import Call, is_dense
+from gradguard.probes.profile import Profile
+from gradguard.replay.plan import Observer, Plan
+from gradguard.replay.replay import ReplayError
+from gradguard.tensors import real_entries, tensors_in
+from gradguard.verdict.case import Case, Findings
+
+ENTRIES_PLOTTED, ENTRIES_WIGGLED = 300, 16
+
+
+@dataclass(frozen=True)
+class Symptom:
+    text: str
+    entries: tuple[tuple[float, float], ...] = ()
+
+
+def kind_of(gap: Gap, *, missing: bool = False, extent: str | None = None) -> str:
+    if gap.backprop == 0:
+        return "missing: backprop gives no gradient" if missing else "zero, where the true gradient is not"
+    if gap.true <= max(1e-3 * gap.backprop, 3 * gap.error):
+        return "not zero, though the loss does not depend on it"
+    if gap.across * gap.true <= max(0.05 * gap.size, 2 * gap.error) and gap.along:
+        times = abs(1 / gap.along)
+        size = f"{times:.{3 if abs(times - 1) < 0.05 else 2}f}" if 0.1 <= times < 1000 else f"{times:.2g}"
+        if gap.along > 0:
+            return f"right direction, {size} times the true size"
+        return "wrong sign" if abs(times - 1) < 0.005 else f"wrong sign, and {size} times the true size"
+    if extent:
+        return extent
+    cosine = gap.along * gap.backprop / gap.true
+    return (
+        "unrelated to the true gradient"
+        if abs(cosine) < 0.3
+        else f"partly wrong, at a cosine of {cosine:.4g} to the true gradient"
+    )
+
+
+def extent_of(gradient: Tensor, truth: Tensor, noise: float) -> str | None:
+    """Which rows, columns or entries are wrong, if many are right."""
+    gradient, truth = (t.to_dense() if t.is_sparse else t for t in (gradient, truth))
+    error, active = (gradient - truth).abs(), (gradient != 0) | (truth != 0)
+    wrong = error > max(1e-3 * float(error.max()), 10 * noise / error.numel() ** 0.5)
+    views = [("entries", wrong.flatten(), active.flatten())]
+    if wrong.dim() >= 2:
+        wrong, active = wrong.flatten(1), active.flatten(1)
+        views = [("rows", wrong.any(1), active.any(1)), ("columns", wrong.any(0), active.any(0)), *views]
+    for unit, bad, used in views:
+        if 0 < int(bad.sum()) <= 0.75 * int(used.sum()):
+            some = ", ".join(map(str, bad.nonzero().flatten()[:5].tolist())) + (", ..." if bad.sum() > 5 else "")
+            return f"wrong only in some {unit}: {int(bad.sum())} of {len(bad)} ({some})"
+    return None
+
+
+def symptom_of(case: Case, findings: Findings, name: str) -> Symptom:
+    gap, gradient = findings.broken[name], findings.subject.get(name)
+    truth = findings.truth[name] if findings.truth else None
+    extent, entries = None, []
+    if truth is not None:
+        g, n = real_entries(torch.zeros_like(truth) if gradient is None else gradient), real_entries(truth)
+        chosen = (
+            _some_entries(n.abs() + g.abs(), ENTRIES_PLOTTED) + (g - n).abs().topk(min(20, len(g))).indices.tolist()
+        )
+        entries = list(zip(g[chosen].tolist(), n[chosen].tolist(), strict=True))
+        extent = None if gradient is None else extent_of(gradient, truth, gap.error)
+    elif gradient is not None and findings.gauge and findings.gauge.wide and case.replay.peers.size == 1:
+        entries = _wiggle_entries(case, findings, name, gradient)
+        typical = gap.size / len(real_entries(gradient).nonzero()) ** 0.5 if gap.backprop else 0.0
+        right = sum(abs(g - n) < 0.01 * typical for g, n in entries)
+        if entries and right >= len(entries) / 4:
+            extent = f"wrong only in some entries: {len(entries) - right} of {len(entries)} that were wiggled"
+    scale = case.backprop.scale
+    return Symptom(
+        kind_of(gap, missing=gradient is None, extent=extent), tuple((g / scale, n / scale) for g, n in entries)
+    )
+
+
+def _some_entries(weights: Tensor, count: int) -> list[int]:
+    active = weights.nonzero().flatten()
+    return list(active[random.Random(0).sample(range(len(active)), min(count, len(active)))].tolist())
+
+
+def _wiggle_entries(case: Case, findings: Findings, name: str, gradient: Tensor) -> list[tuple[float, float]]:
+    gauge, entries = findings.gauge, real_entries(gradient)
+    assert gauge is not None
+    profile = Profile(case.replay, {name: gradient})
+    step = profile.scaling([name], 100 * gauge.change(profile, [name]), gauge.cap).steps[name]
+    return [
+        (float(entries[index]), float(gauge.read(Direction({name: EntryPart(index, step)}), 1).slope / step))
+        for index in _some_entries(entries, ENTRIES_WIGGLED)
+    ]
+
+
+def linearity_faults(backward: Callable[[float], list[Tensor]], tolerance: float) -> list[str]:
+    """Any backward is a linear function of the upstream gradient. ``backward(k)`` runs one on ``k`` times that."""
+
+    def differ(first: list[Tensor], second: list[Tensor]) -> bool:
+        return any((a - b).norm() > tolerance * (a.norm() + b.norm()) for a, b in zip(first, second, strict=True))
+
+    once, again, zero = backward(1), backward(1), backward(0)
+    if differ(once, again):
+        return ["gives two different answers when it runs twice"]
+    faults = ["returns something for a zero upstream gradient"] if any(bool(t.abs().sum() > 0) for t in zero) else []
+    if any(differ([k * t for t in once], backward(k)) for k in (-2, 1024)):
+        faults.append("does not scale with the upstream gradient")
+    return faults
+
+
+class _Interrogation(Observer):
+    """Stops a replay at one call of a custom ``Function``, and tries its backward on a few upstream gradients."""
+
+    def __init__(self, function: Any, turn: int, tolerance: float) -> None:
+        self._name, self._turn, self._tolerance = function.__name__, turn, tolerance
+        self.faults: list[str] = []
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        result = run()
+        self._turn -= function.__name__ == self._name
+        if self._turn >= 0:
+            return result
+        inputs, outputs = (
+            [t for t in tensors_in(x) if t.requires_grad and is_dense(t)] for x in ((args, kwargs), result)
+        )
+        generator = torch.Generator().manual_seed(0)
+        with _torch.unobserved():
+            upstream = [torch.randn(out.shape, generator=generator).to(out) / 64 for out in outputs]
+
+        def backward(factor: float) -> list[Tensor]:
+            cotangents = [factor * tensor for tensor in upstream]
+            found = torch.autograd.grad(outputs, inputs, cotangents, retain_graph=True, materialize_grads=True)
+            return [real_entries(tensor).clone() for tensor in found]
+
+        self.faults = linearity_faults(backward, self._tolerance)
+        raise Abort("seen enough")
+
+
+def interrogate(case: Case, calls: list[Call], call: Call) -> list[str]:
+    earlier = calls[: next(i for i, other in enumerate(calls) if other is call)]
+    turn = sum(other.function.__name__ == call.function.__name__ for other in earlier)
+    observer = _Interrogation(call.function, turn, max(1e-4, 4 * case.replay.recording.epsilon))
+    with suppress(ReplayError):
+        case.replay.run_unrecorded(Plan(keep_graph=True, observer=observer))
+    return [f"{call.site.operation} {fault}." for fault in observer.faults]

@@ -1,0 +1,37 @@
+"""The exceptions and warnings that gradguard raises."""
+
+from typing import Any
+
+from gradguard.report import Report
+
+
+class BrokenGradientError(RuntimeError):
+    """Backprop did not give the derivative of the loss. ``report`` has the details."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(str(report))
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.report,)
+
+
+class GradGuardWarning(UserWarning):
+    """The category of every warning from gradguard."""
+
+
+class Inconclusive(Exception):
+    """Ends a check without a verdict. The message gives the reason and the remedy. Never reaches the user."""
+
+
+class TryAgain(Inconclusive):
+    """This step could not be checked, but the next one can, with what has been learnt."""
+
+
+class Abort(BaseException):
+    """Unwinds a replay through user code that may catch ``Exception``. Never reaches the user."""
+
+
+WAYS_OUT = (
+    "Skip side effects while gradguard.is_checking() is true, or supply the loss to check with GradGuard(loss_fn=...)."
+)

@@ -1,0 +1,104 @@
+"""A report in words."""
+
+import os
+from math import isnan
+
+from gradguard.report import Cut, Report, Site
+
+MOST_LISTED = 5
+
+
+def describe(report: Report) -> str:
+    if report.verdict == "inconclusive":
+        return f"inconclusive{_when(report)}: {report.reason}"
+    if report.verdict == "pass":
+        return "\n".join(
+            [
+                summary(report),
+                *(f"  cut      {describe_cut(cut)}" for cut in report.cuts),
+                *(f"  note     {note}" for note in report.notes),
+            ]
+        )
+    rows = [f"  {label:<8} {text}" for label, text in failure_rows(report)]
+    return "\n".join([headline(report), "", *rows, "", *next_steps(report)]).rstrip()
+
+
+def summary(report: Report) -> str:
+    text = f"pass{_when(report)}: distance {with_error(report.distance, report.error_bar)} over {count(len(report.checked), 'tensor')}"
+    text += f", {len(report.unexercised)} not exercised" if report.unexercised else ""
+    text += f", {len(report.unresolved)} lost in rounding" if report.unresolved else ""
+    return (
+        text
+        if isnan(report.smallest_fault)
+        else f"{text}; a fault of {percent(report.smallest_fault)} would have shown"
+    )
+
+
+def headline(report: Report) -> str:
+    return f"{report._workings.headline}{_when(report)}"
+
+
+def failure_rows(report: Report) -> list[tuple[str, str]]:
+    rows = [("where", place(site)) for site in report.culprits[:MOST_LISTED]]
+    if len(report.culprits) > MOST_LISTED:
+        rows.append(("", f"and {len(report.culprits) - MOST_LISTED} more in report.culprits"))
+    if not report.culprits and report._workings.locates:
+        rows.append(("where", "the evidence does not single out a place"))
+    rows += [("maybe", place(site)) for site in report.candidates[:MOST_LISTED]]
+    rows.append(("what", report.reason))
+    if report.broken:
+        (worst, (distance, error_bar)), *others = report.broken.items()
+        reach = f"{len(report.broken)} of {count(max(report._workings.sampled, len(report.broken)), 'tensor')}"
+        rows.append(("reaches", f"{reach}; the worst is {worst}, distance {with_error(distance, error_bar)}"))
+        if others:
+            more = f" and {len(others) - MOST_LISTED} more" if len(others) > MOST_LISTED else ""
+            rows.append(("", "then " + ", ".join(name for name, _ in others[:MOST_LISTED]) + more))
+    blamed = {site.location for site in report.culprits}
+    rows += [("cut", describe_cut(cut)) for cut in report.cuts[:MOST_LISTED] if cut.location not in blamed]
+    return rows + [("note", note) for note in report.notes]
+
+
+def next_steps(report: Report) -> list[str]:
+    workings = report._workings
+    remedy = f"If it is deliberate: {workings.usage.format(', '.join(workings.allow))}" if workings.allow else ""
+    lines = [
+        f"{workings.consequence} {remedy}".strip(),
+        f"Evidence: {short(report.evidence)}" if report.evidence else "",
+    ]
+    return [line for line in lines if line]
+
+
+def describe_cut(cut: Cut) -> str:
+    reached = cut.parameters[0] if len(cut.parameters) == 1 else count(len(cut.parameters), "tensor")
+    return f"{place(cut)} removes about {percent(cut.share)} of the gradient of {reached}"
+
+
+def place(site: Site) -> str:
+    return str(Site(site.module, site.operation, short(site.location)))
+
+
+def short(path: str) -> str:
+    return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+
+
+def with_error(value: float, error: float) -> str:
+    return f"{_number(value, 2)} ± {_number(error, 1)}"
+
+
+def _number(value: float, digits: int) -> str:
+    if value == 0 or not value < 1e-3:
+        return f"{value:.{digits}g}"
+    return f"{value:.{digits - 1}e}".replace("e-0", "e-")
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _when(report: Report) -> str:
+    step = "" if report.step is None else f" at step {report.step}"
+    return step if report.rank is None else f"{step} on rank {report.rank}"

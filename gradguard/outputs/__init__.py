@@ -1,0 +1,1 @@
+"""Where reports go: loggers, TensorBoard, alerts and evidence folders."""

@@ -1,0 +1,59 @@
+"""A report as Markdown, in which the user's names stay text."""
+
+import html
+import re
+
+from gradguard.message import MOST_LISTED, headline, percent, short, summary, with_error
+from gradguard.report import Report, Site
+
+
+def code(text: str) -> str:
+    text = " ".join(text.split()) or " "
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text or text.endswith("\\") else f"{fence}{text}{fence}"
+
+
+def prose(text: str) -> str:
+    # An underscore inside a word is no emphasis, so identifiers stay searchable.
+    special = r"[\\`*\[\]|#!]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(special, lambda match: f"&#{ord(match[0])};", html.escape(" ".join(text.split()), quote=False))
+
+
+def _site(site: Site) -> str:
+    module = code(site.module) if site.module else "the root module"
+    return f"{module}, in {prose(site.operation)}, at {code(short(site.location))}"
+
+
+def as_markdown(report: Report) -> str:
+    if report.verdict == "inconclusive":
+        return f"### No verdict at step {report.step}\n\nNothing is known about the gradients: {prose(report.reason)}"
+    cuts = [
+        f"**Cut:** {_site(cut)} removes about {percent(cut.share)} of the gradient behind it."
+        for cut in report.cuts[:MOST_LISTED]
+    ]
+    notes = [prose(note) for note in report.notes]
+    if report.verdict == "pass":
+        return "\n\n".join([f"### Gradients are right at step {report.step}", prose(summary(report)), *cuts, *notes])
+
+    where = [f"**Where:** {_site(site)}" for site in report.culprits[:MOST_LISTED]]
+    maybe = [f"**Maybe:** {_site(site)}" for site in report.candidates[:MOST_LISTED]]
+    worst = [
+        f"| {code(name)} | {with_error(*distance)} |" for name, distance in list(report.broken.items())[:MOST_LISTED]
+    ]
+    table = "\n".join([f"| Worst of {len(report.broken)} broken tensors | Distance |", "|---|---|", *worst])
+    where = where or ["**Where:** the evidence does not single out a place."]
+    parts = [f"### BROKEN GRADIENT: {prose(headline(report))}", *where, *maybe, f"**What:** {prose(report.reason)}"]
+    return "\n\n".join([*parts, table, *cuts, *notes, "**What to do next**", _advice(report)])
+
+
+def _advice(report: Report) -> str:
+    workings = report._workings
+    steps = [prose(workings.consequence)] if workings.consequence else []
+    steps.append(
+        "Fix the code at the place above." if report.culprits else "Start from the last layer whose gradient is broken."
+    )
+    if report.evidence:
+        steps.append(f"Confirm the fix with {code(f'gradguard.recheck({short(report.evidence)!r}, model)')}.")
+    if workings.allow:
+        steps.append(f"If it is deliberate: {code(workings.usage.format(', '.join(workings.allow)))}")
+    return "\n".join(f"- {step}" for step in steps)

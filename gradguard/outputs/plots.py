@@ -1,0 +1,101 @@
+"""Pictures for the dashboard. Importing this module imports matplotlib, so do that only to draw."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from numpy.typing import NDArray
+
+from gradguard.outputs.history import History
+from gradguard.report import Report
+
+Image = NDArray[np.uint8]
+
+BLUE, VERMILION, GREY = "#0072B2", "#D55E00", "#777777"  # Okabe and Ito's palette for colour-blind readers
+SMALLEST = 1e-9
+MOST_BARS = 24
+_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def layers_against_steps(history: History) -> Image:
+    threshold = history.threshold
+    figure, axes = _figure(max(3.0, 1.6 + 0.2 * len(history.rows)))
+    table = np.array(history.columns).T
+    below = round(256 * np.log(threshold / SMALLEST) / np.log(1 / SMALLEST))
+    # Light blues are healthy and dark oranges broken: they differ in lightness as well as in hue.
+    colours = [
+        *colormaps["Blues"](np.linspace(0.15, 0.5, below)),
+        *colormaps["Oranges"](np.linspace(0.65, 1, 256 - below)),
+    ]
+    axes.patch.set(hatch="////", edgecolor="#bbbbbb")
+    mesh = axes.imshow(
+        np.ma.masked_invalid(table.clip(SMALLEST, 1)),
+        cmap=ListedColormap(colours),
+        norm=LogNorm(SMALLEST, 1),
+        aspect="auto",
+        interpolation="nearest",
+    )
+    ticks = sorted({*np.linspace(0, len(history.steps) - 1, 8).round().astype(int).tolist()})
+    axes.set_xticks(ticks, [str(history.steps[tick]) for tick in ticks])
+    axes.set_yticks(range(len(history.rows)), [_fit(row) for row in history.rows], **_LITERAL)
+    axes.set_xlabel("step of the check")
+    bar = figure.colorbar(mesh, ticks=[1e-9, 1e-6, threshold, 1])
+    bar.set_ticklabels(["1e-9", "1e-6", f"{threshold:.1g}\nthreshold", "1"])
+    figure.suptitle("Distance from the true gradient, by layer")
+    figure.legend(
+        handles=[Patch(facecolor="white", edgecolor="#999999", hatch="////", label="not checked")],
+        loc="lower left",
+        frameon=False,
+    )
+    return _render(figure)
+
+
+def backprop_against_differences(report: Report) -> Image:
+    figure, axes = _figure(4.2)
+    backprop, differences = np.array(report._workings.entries).T
+    span = 1.1 * max(np.abs(backprop).max(), np.abs(differences).max()) or 1.0
+    axes.plot([-span, span], [-span, span], color=GREY, linestyle="--", label="where a right gradient lies")
+    axes.scatter(differences, backprop, s=14, color=VERMILION, label="entries of this tensor")
+    axes.set(xlabel="true derivative, confirmed by finite differences", ylabel="backprop")
+    axes.locator_params(nbins=5)
+    axes.legend(loc="upper left", frameon=False)
+    figure.suptitle(f"{_fit(next(iter(report.broken)), 60)}\n{_fit(report.reason, 60)}", **_LITERAL)
+    return _render(figure)
+
+
+def imbalance_by_layer(report: Report) -> Image:
+    imbalances, culprits = report._workings.imbalances, {site.module for site in report.culprits}
+    largest = set(sorted(imbalances, key=lambda name: (name not in culprits, -imbalances[name]))[:MOST_BARS])
+    names = [name for name in imbalances if name in largest]
+    figure, axes = _figure(max(3.0, 1.4 + 0.22 * len(names)))
+    sizes = [max(imbalances[name], 2 * SMALLEST) for name in names]
+    axes.barh(range(len(names)), sizes, color=[VERMILION if name in culprits else BLUE for name in names])
+    for row, name in enumerate(names):
+        if name in culprits:
+            axes.annotate(" culprit", (sizes[row], row), va="center", color=VERMILION, weight="bold")
+    axes.set_yticks(range(len(names)), [_fit(name or "(root)") for name in names], **_LITERAL)
+    axes.set(xscale="log", xlim=(SMALLEST, 200 * max(sizes)), xlabel="gradient gained or lost inside the layer")
+    axes.invert_yaxis()
+    shown = "" if len(names) == len(imbalances) else f" (the largest {len(names)} of {len(imbalances)})"
+    figure.suptitle(f"Imbalance of each layer{shown}")
+    return _render(figure)
+
+
+def _figure(height: float) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(6.0, height), dpi=110, layout="constrained", facecolor="white")
+    return figure, figure.add_subplot()
+
+
+def _fit(text: str, width: int = 34) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= width else f"{text[: width // 2 - 1]}…{text[-width // 2 :]}"
+
+
+def _render(figure: Figure) -> Image:
+    canvas: Any = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()

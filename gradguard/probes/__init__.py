@@ -1,0 +1,1 @@
+"""Measurements on a repeatable loss: slopes along directions, rounding noise, and the balance of each operation."""

@@ -1,0 +1,132 @@
+"""Finite differences along a direction, with an error bar."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from statistics import median
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from gradguard.probes.directions import Direction
+from gradguard.probes.profile import Profile
+from gradguard.replay.plan import Plan
+from gradguard.replay.replay import Replay
+from gradguard.replay.tape import Cursor, Tape
+from gradguard.report import Site
+from gradguard.tensors import EPSILON
+
+Points = Literal[1, 2, 4]
+"""Replays per reading: a one-sided difference, a central one, or two central ones that give an error bar."""
+
+
+class Reading(NamedTuple):
+    slope: Any
+    error: Any
+
+
+def differentiate(at: Callable[[float], Any], origin: Any, points: Points) -> Reading:
+    """The slope at 0 of a function with scalar or array values."""
+    right = at(1) - origin
+    if points == 1:
+        return Reading(right, 0 * right)
+    left = at(-1) - origin
+    if points == 2:
+        return Reading((right - left) / 2, 0 * right)
+    far_right, far_left = at(2) - origin, at(-2) - origin
+    near, far = (right - left) / 2, (far_right - far_left) / 4
+    kink = (right + left) - (far_right + far_left) / 4  # curvature cancels in this, a corner does not
+    return Reading(near, np.abs(near - far) + np.abs(kink) / 2)
+
+
+class Gauge(ABC):
+    """Reads the slope of the loss, in the scale of the gradient under test."""
+
+    replay: Replay
+    plan: Plan
+    loss: float
+    island_epsilon = 0.0
+
+    @abstractmethod
+    def read(self, direction: Direction, points: Points, stride: float = 1.0) -> Reading: ...
+
+    @property
+    def epsilon(self) -> float:
+        return self.replay.recording.epsilon if self.plan.dtype is None else EPSILON[self.plan.dtype]
+
+    @property
+    def wide(self) -> bool:
+        """Whether steps can be so small that the loss is linear along them."""
+        return self.epsilon <= EPSILON[torch.float64]
+
+    @property
+    def exact(self) -> bool:
+        return self.wide and self.island_epsilon <= self.epsilon
+
+    @property
+    def cap(self) -> float:
+        return 1e-4 if self.wide else 3e-2
+
+    @property
+    def ladder(self) -> list[tuple[float, float]]:
+        """Factors on the step and on islands' local steps to try in turn while the error bar is too wide."""
+        if self.exact:
+            return [(10, 1), (1000, 1), (0.1, 1)]
+        return [(10, 1), (10, 1 / 8), (10, 3)] if self.wide else [(1, 1), (1 / 6, 1), (6, 1)]
+
+    def change(self, profile: Profile, names: Collection[str], *, aligned: bool = False) -> float:
+        """A change in the loss that stands well clear of its rounding, and no larger than it need be."""
+        reaches = profile.reaches(names, aligned=aligned) or [0.0]
+        rounding = self.epsilon * (max([abs(self.loss), *profile.reaches(profile.gradients)]) or self.replay.scale)
+        if self.wide:
+            return max(1e5 * rounding, 1e-8 * median(reaches))
+        return max(min(1e3, 0.03 / self.epsilon) * rounding, self.epsilon ** (1 / 3) / 5 * median(reaches))
+
+    def predict(self, direction: Direction, profile: Profile) -> float:
+        return self.replay.peers.sum([direction.dot(profile.gradients)])[0]
+
+
+class LossGauge(Gauge):
+    """Differences of the loss itself. Making one runs the unshifted replay."""
+
+    def __init__(self, replay: Replay, plan: Plan) -> None:
+        self.replay, self._tape = replay, Tape()
+        calls_autograd = replay.keep_graph or replay.recording.needs_grad
+        self.plan = replace(
+            plan, grad=plan.grad or calls_autograd or bool(plan.held), resident=plan.resident or calls_autograd
+        )
+        outcome = replay.run(self.plan, Cursor(self._tape, recording=True))
+        if not self.plan.resident and replay.peers.any(outcome.escaped):
+            self.plan, self._tape = replace(self.plan, resident=True), Tape()
+            outcome = replay.run(self.plan, Cursor(self._tape, recording=True))
+        self.loss = self._total(outcome.loss)
+        self.island_epsilon = max(replay.peers.gather(outcome.island_epsilon))
+
+    def _total(self, loss: float) -> float:
+        return self.replay.peers.sum([loss * self.replay.scale])[0]
+
+    def read(self, direction: Direction, points: Points, stride: float = 1.0, free: Collection[Site] = ()) -> Reading:
+        plan = replace(self.plan, held=self.plan.held.difference(free))
+
+        def at(multiple: float) -> float:
+            shifted = replace(plan, shift=direction.times(multiple), stride=stride * abs(multiple))
+            return self._total(self.replay.run(shifted, Cursor(self._tape, recording=False)).loss)
+
+        return differentiate(at, self.loss, points)
+
+
+class CompiledGauge(Gauge):
+    """Differences through compiled code, in its own dtype, with its own draws and no branch held."""
+
+    def __init__(self, replay: Replay) -> None:
+        self.replay, self.plan = replay, Plan()
+        self.local_loss = replay.run_compiled(self.plan).loss
+        self.loss = replay.peers.sum([self.local_loss * replay.scale])[0]
+
+    def read(self, direction: Direction, points: Points, stride: float = 1.0) -> Reading:
+        def at(multiple: float) -> float:
+            loss = self.replay.run_compiled(replace(self.plan, shift=direction.times(multiple))).loss
+            return self.replay.peers.sum([loss * self.replay.scale])[0]
+
+        return differentiate(at, self.loss, points)

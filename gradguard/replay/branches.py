@@ -1,0 +1,204 @@
+"""Operators that take a branch, and their smooth continuations along the branch that the real step took.
+
+Each rule records a little about the branch, then computes the operator's value as if that branch were taken
+again. On a kink it follows the subgradient that PyTorch's backward uses.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradguard import _torch
+from gradguard.tensors import map_tensors
+
+
+class Rule(NamedTuple):
+    record: Callable[..., Any]
+    """Takes the operator's arguments, after its result if ``from_result``. None leaves this call alone."""
+    repeat: Callable[..., Any]
+    """Takes what was recorded, then the operator's arguments."""
+    from_result: bool = False
+
+
+def _copy(result: Any, *args: Any, **kwargs: Any) -> Any:
+    return map_tensors(torch.clone, result)
+
+
+CONSTANT = Rule(_copy, _copy, from_result=True)
+
+
+def _bounds(x: Tensor, low: Any = None, high: Any = None) -> tuple[Tensor | None, Tensor | None]:
+    raised = x if low is None else x.clamp_min(low)
+    return None if low is None else x < low, None if high is None else raised > high
+
+
+def _clamp(sides: tuple[Tensor | None, Tensor | None], x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    for beyond, bound in zip(sides, (low, high), strict=True):
+        x = x if beyond is None else torch.where(beyond, bound, x)
+    return x
+
+
+def _either(sides: tuple[Tensor, Tensor], a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(sides[0], a, torch.where(sides[1], b, a / 2 + b / 2))
+
+
+def _elu(positive: Tensor, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return scale * torch.where(positive, x, alpha * torch.expm1(x * input_scale))
+
+
+def _elu_backward(
+    positive: Tensor, grad: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor
+) -> Tensor:
+    below = x + alpha * scale if is_result else alpha * scale * torch.exp(x * input_scale)
+    return grad * torch.where(positive, scale, input_scale * below)
+
+
+def _hard_sides(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x <= -3, x >= 3
+
+
+def _hard(sides: tuple[Tensor, Tensor], below: Any, between: Tensor, above: Any) -> Tensor:
+    return torch.where(sides[0], below, torch.where(sides[1], above, between))
+
+
+def _selection(position: int, default: int = -1) -> Rule:
+    """An operator that returns values and their indices along the dimension given at ``position``."""
+
+    def record(result: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return result[1].clone() if isinstance(result, tuple) else _ties(result, x)
+
+    def repeat(indices: Tensor, *args: Any, **kwargs: Any) -> Any:
+        x = args[0]
+        if indices.dtype == torch.bool:
+            return _mean_of_ties(indices, x)
+        dim = args[position] if len(args) > position else kwargs.get("dim", default)
+        kept = indices if indices.dim() == x.dim() else indices.unsqueeze(dim)
+        return x.gather(dim, kept).reshape(indices.shape), indices.clone()
+
+    return Rule(record, repeat, from_result=True)
+
+
+def _ties(result: Tensor, x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    for axis in sorted(axis % x.dim() for axis in dim) if x.dim() and not keepdim else ():
+        result = result.unsqueeze(axis)
+    return x == result
+
+
+def _mean_of_ties(ties: Tensor, x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    return torch.where(ties, x, 0).sum(dim, keepdim) / ties.sum(dim, keepdim)
+
+
+def _pooling(dims: int) -> Rule:
+    def repeat(indices: Tensor, x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+        return x.flatten(-dims).gather(-1, indices.flatten(-dims)).view(indices.shape), indices.clone()
+
+    return Rule(lambda result, *args: result[1].clone(), repeat, from_result=True)
+
+
+def _embedding_rows(
+    result: Tensor, weight: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Tensor | None:
+    return result.clone() if by_frequency else weight[padding].clone() if padding >= 0 else None
+
+
+def _embedding(
+    rows: Tensor, weight: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Tensor:
+    """PyTorch gives the padding row no gradient, and may divide each row's by its frequency: so must we."""
+    found = weight[ids]
+    if by_frequency:
+        found = rows + (found - rows) / ids.flatten().bincount()[ids].unsqueeze(-1)
+    return torch.where((ids == padding).unsqueeze(-1), rows, found)
+
+
+_POSITIVE = {
+    "relu": lambda on, x: torch.where(on, x, 0),
+    "leaky_relu": lambda on, x, slope=0.01: torch.where(on, x, x * slope),
+    "_prelu_kernel": lambda on, x, weight: torch.where(on, x, x * weight),
+    "elu": _elu,
+}
+_PIECEWISE_CONSTANT = (
+    "eq ne lt le gt ge isnan isinf isposinf isneginf isin signbit sign floor ceil round trunc heaviside floor_divide "
+    "argmax argmin nonzero count_nonzero bucketize searchsorted histc any all logical_and logical_or logical_not"
+)
+
+BRANCHES: dict[str, Rule] = {
+    **dict.fromkeys(_PIECEWISE_CONSTANT.split(), CONSTANT),
+    **{name: Rule(lambda x, *rest: x > 0, repeat) for name, repeat in _POSITIVE.items()},
+    "sgn": Rule(lambda result, x: None if x.is_complex() else result.clone(), _copy, from_result=True),
+    "abs": Rule(lambda x: None if x.is_complex() else x.sign().to(torch.int8), lambda sign, x: x * sign),
+    "threshold": Rule(lambda x, level, value: x > level, lambda on, x, level, value: torch.where(on, x, value)),
+    "hardtanh": Rule(
+        lambda x, low=-1, high=1: (x <= low, x >= high), lambda sides, x, low=-1, high=1: _clamp(sides, x, low, high)
+    ),
+    "hardsigmoid": Rule(_hard_sides, lambda sides, x: _hard(sides, 0, x / 6 + 0.5, 1)),
+    "hardswish": Rule(_hard_sides, lambda sides, x: _hard(sides, 0, x * (x / 6 + 0.5), x)),
+    "hardshrink": Rule(lambda x, size=0.5: x.abs() > size, lambda on, x, size=0.5: torch.where(on, x, 0)),
+    "softshrink": Rule(
+        lambda x, size=0.5: (x < -size, x > size),
+        lambda sides, x, size=0.5: _hard(sides, x + size, torch.zeros_like(x), x - size),
+    ),
+    "clamp": Rule(_bounds, _clamp),
+    "clamp_min": Rule(_bounds, _clamp),
+    "clamp_max": Rule(lambda x, high: _bounds(x, None, high), lambda sides, x, high: _clamp(sides, x, None, high)),
+    "maximum": Rule(lambda a, b: (a > b, a < b), _either),
+    "minimum": Rule(lambda a, b: (a < b, a > b), _either),
+    "fmax": Rule(lambda a, b: (a >= b) | b.isnan(), torch.where),
+    "fmin": Rule(lambda a, b: (a <= b) | b.isnan(), torch.where),
+    "frac": Rule(torch.trunc, lambda whole, x: x - whole),
+    "amax": Rule(_ties, _mean_of_ties, from_result=True),
+    "amin": Rule(_ties, _mean_of_ties, from_result=True),
+    **dict.fromkeys(("max", "min", "median", "mode", "sort", "cummax", "cummin"), _selection(1)),
+    **dict.fromkeys(("topk", "kthvalue"), _selection(2)),
+    **dict.fromkeys(("max_pool2d_with_indices", "adaptive_max_pool2d", "fractional_max_pool2d"), _pooling(2)),
+    **dict.fromkeys(("max_pool3d_with_indices", "adaptive_max_pool3d", "fractional_max_pool3d"), _pooling(3)),
+    # Backward kernels that decide the branch again from a saved tensor.
+    "threshold_backward": Rule(lambda grad, x, level: x > level, lambda on, grad, *rest: torch.where(on, grad, 0)),
+    "leaky_relu_backward": Rule(
+        lambda grad, x, *rest: x > 0, lambda on, grad, x, slope, is_result: torch.where(on, grad, grad * slope)
+    ),
+    "_prelu_kernel_backward": Rule(
+        lambda grad, x, weight: x > 0,
+        lambda on, grad, x, weight: (torch.where(on, grad, grad * weight), torch.where(on, 0, grad * x)),
+    ),
+    "elu_backward": Rule(lambda *args: args[-1] > 0, _elu_backward),
+    "hardtanh_backward": Rule(
+        lambda grad, x, low, high: (x > low) & (x < high), lambda on, grad, *rest: torch.where(on, grad, 0)
+    ),
+    "hardsigmoid_backward": Rule(lambda grad, x: _hard_sides(x), lambda sides, grad, x: _hard(sides, 0, grad / 6, 0)),
+    "hardswish_backward": Rule(
+        lambda grad, x: _hard_sides(x), lambda sides, grad, x: _hard(sides, 0, grad * (x / 3 + 0.5), grad)
+    ),
+    **dict.fromkeys(
+        ("hardshrink_backward", "softshrink_backward"),
+        Rule(lambda grad, x, size: x.abs() > size, lambda on, grad, *rest: torch.where(on, grad, 0)),
+    ),
+}
+
+_DRAWN = (
+    "rand randn randint rand_like randn_like randint_like randperm normal uniform exponential cauchy log_normal "
+    "geometric random multinomial poisson binomial _sample_dirichlet"
+)
+
+ALWAYS_HELD: dict[str, Rule] = {
+    **dict.fromkeys(_DRAWN.split(), CONSTANT),
+    "bernoulli": Rule(
+        lambda result, *args, **kwargs: result.to(torch.bool, copy=True),
+        lambda mask, x, *args, **kwargs: mask.to(x.dtype, copy=True),
+        from_result=True,
+    ),
+    "native_dropout": Rule(
+        lambda result, x, p, train: result[1].clone() if train is not False and p < 1 else None,
+        lambda mask, x, p, train: (x * mask / (1 - p), mask.clone()),
+        from_result=True,
+    ),
+    "_standard_gamma": Rule(
+        lambda result, shape, *rest, **kwargs: (result.clone(), shape.clone()),
+        lambda then, shape, *rest, **kwargs: then[0] + _torch.gamma_slope(then[1], then[0]) * (shape - then[1]),
+        from_result=True,
+    ),
+    "embedding": Rule(_embedding_rows, _embedding, from_result=True),
+}
+"""Random draws, which differ between dtypes for one seed, and gradients that PyTorch defines its own way."""

@@ -1,0 +1,76 @@
+"""The state that the parts of one replay share."""
+
+from collections.abc import Collection, Hashable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+
+from gradguard import _torch
+from gradguard.replay.journal import Journal
+from gradguard.replay.plan import Plan
+from gradguard.replay.recording import KernelCall, Recording
+from gradguard.replay.sites import Locator
+from gradguard.replay.standins import StandIns
+from gradguard.replay.tape import Cursor
+from gradguard.step.peers import Peers
+
+
+@dataclass
+class Context:
+    plan: Plan
+    recording: Recording
+    native: Cursor
+    """On the tape of the replay in the real dtypes."""
+    base: Cursor
+    """On the tape of the unshifted replay in the reference dtype."""
+    standins: StandIns
+    locator: Locator
+    peers: Peers
+    devices: Collection[torch.device]
+    journal: Journal = field(default_factory=Journal)
+    kernels: list[KernelCall] = field(default_factory=list)
+    """The custom ``Function`` calls that are running, outermost first."""
+    last_kernel: KernelCall | None = None
+    in_island: bool = False
+    in_backward: bool = False
+    reentered: bool = False
+    """A reentrant checkpoint is in the graph."""
+    escaped: bool = False
+    """A real parameter reached an operator: some code is invisible to function modes."""
+    island_epsilon: float = 0.0
+    """The rounding of the coarsest kernel that ran in its own dtype."""
+
+    @property
+    def scope(self) -> Hashable:
+        """Keeps the tape aligned when a kernel or a backward node runs in one replay and not in another."""
+        if self.kernels:
+            return self.kernels[0].name
+        node = _torch.running_node() if self.in_backward else None
+        return None if node is None else node.name()
+
+    def note(self, *, opaque: bool = False, branches: bool = False, communicates: bool = False) -> None:
+        if self.native.recording:
+            self.recording.communicates |= communicates
+            for kernel in self.kernels:
+                kernel.opaque |= opaque
+                kernel.branches |= branches
+                kernel.communicates |= communicates
+
+    def note_draw(self) -> None:
+        if not self.recording.draws_when_compiled and self.locator.compiled_region():
+            self.recording.draws_when_compiled = True
+
+
+running: ContextVar[Context | None] = ContextVar("gradguard_replay", default=None)
+
+
+def current() -> Context:
+    context = running.get()
+    assert context is not None, "no replay is running"
+    return context
+
+
+def is_checking() -> bool:
+    """Whether gradguard is running your code again. Use it to skip side effects that cannot be undone."""
+    return running.get() is not None

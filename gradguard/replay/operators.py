@@ -1,0 +1,251 @@
+"""The view from below autograd: promote dtypes, hold branches and draws, and journal writes."""
+
+import random
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard import _torch
+from gradguard.replay.branches import ALWAYS_HELD, BRANCHES, CONSTANT, Rule
+from gradguard.replay.context import Context
+from gradguard.replay.recording import Format, epsilon
+from gradguard.replay.standins import name_of
+from gradguard.step.generators import GlobalGenerators
+from gradguard.step.peers import Signal
+from gradguard.tensors import EPSILON, map_tensors, storage_address, tensors_in, widening
+
+_PRODUCTS = {
+    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "addbmm"), "matmul"),
+    **dict.fromkeys(("convolution", "convolution_backward"), "conv"),
+    **dict.fromkeys(("_cudnn_rnn", "mkldnn_rnn_layer"), "rnn"),
+}
+"""Operators that round their inputs under autocast, and may use TF32 inside."""
+_UPDATES_STATISTICS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
+"""They write to their running statistics, arguments 3 and 4, though their schemas do not say so."""
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    name: str
+    written: list[tuple[int, str]]
+    is_view: bool
+    rule: Rule | None
+    is_branch: bool
+    seeded: bool
+    foreign: bool
+    collective: bool
+    touches_values: bool
+    """False for operators that only allocate, or change a tensor's shape."""
+
+
+@cache
+def traits_of(op: Any) -> Traits:
+    namespace, name, written, is_view = _torch.describe_operator(op)
+    stem, writes_elsewhere = name.rstrip("_"), any(position > 0 for position, _ in written)
+    rule = None if writes_elsewhere or namespace != "aten" else BRANCHES.get(stem) or ALWAYS_HELD.get(stem)
+    return Traits(
+        name=name,
+        written=written,
+        is_view=is_view and name != "lift_fresh",
+        rule=rule,
+        is_branch=stem in BRANCHES,
+        seeded=torch.Tag.nondeterministic_seeded in op.tags,
+        foreign=namespace not in ("aten", "prim", "profiler") and "c10d" not in namespace,
+        collective="c10d" in namespace and not name.startswith(("wait", "_wrap")),
+        touches_values="empty" not in name and torch.Tag.inplace_view not in op.tags,
+    )
+
+
+class OperatorMode(_torch.DispatchMode):
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context, self._plan, self._cursor = context, context.plan, context.native
+        self._wider = widening(context.plan.dtype)
+        self._phases = None if self._plan.rounding_seed is None else random.Random(self._plan.rounding_seed)
+        self._coarsest = context.recording.coarsest if self._phases else torch.float32
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # replays already run eagerly, and the wrapper costs more than most operators
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        traits = traits_of(func)
+        with _torch.without_function_modes():
+            if traits.is_view:
+                return self._view(func, traits, args, kwargs or {})
+            if traits.collective:
+                return self._communicate(func, args, kwargs or {})
+            return self._compute(func, traits, args, kwargs or {})
+
+    def _view(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        context = self._context
+        context.escaped |= id(args[0]) in context.standins.sources
+        if len(args) > 1 and isinstance(args[1], torch.dtype) and args[0].dtype in EPSILON and not context.in_island:
+            return self._hold(CONSTANT, func, traits, args, kwargs)  # the bits of a float
+        return func(*args, **kwargs)
+
+    def _communicate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._context.note(communicates=True)
+        self._context.peers.meet(Signal.COLLECTIVE)
+        for target in tensors_in(args[0]):
+            self._context.journal.before_write(target)
+        return func(*args, **kwargs)
+
+    def _compute(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        context = self._context
+        if traits.written:
+            return self._write(func, traits, args, kwargs)
+        if traits.name in _UPDATES_STATISTICS and args[5]:
+            for statistic in tensors_in(args[3:5]):
+                context.journal.before_write(statistic)
+        asked = kwargs.get("dtype")
+        promoting = bool(self._wider) and not context.in_island
+        if promoting:
+            args, kwargs = self._widen(args), {key: self._widen(value) for key, value in kwargs.items()}
+            if self._phases and traits.name in _PRODUCTS:
+                args = self._round_inputs(traits, args)
+        result = self._run(func, traits, args, kwargs)
+        if promoting:
+            result = self._widen(result)
+        if self._phases and traits.touches_values and not context.in_island:
+            result = map_tensors(lambda out: self._round(out, asked or self._format(traits, out)), result)
+        for out in (result,) if isinstance(result, Tensor) else tensors_in(result):
+            if traits.name != "lift_fresh" or out is not args[0]:  # which may share a NumPy array's memory
+                context.journal.fresh.add(storage_address(out))
+            if self._cursor.recording and out.dtype in EPSILON:
+                self._note_format(traits, out)
+        return result
+
+    def _write(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        context = self._context
+        targets = tensors_in([args[i] if i < len(args) else kwargs.get(key) for i, key in traits.written])
+        for target in targets:
+            context.journal.before_write(target, traits.name, args)
+        if context.in_island or not targets:
+            return func(*args, **kwargs)
+        target = targets[0]
+        if len(targets) == 1 and traits.touches_values and storage_address(target) in context.standins.by_storage:
+            return self._write_parameter(func, traits, target, args, kwargs)
+        if self._wider and target.dtype in EPSILON and traits.name != "copy_":
+            kept = {id(tensor) for tensor in targets}
+            args, kwargs = map_tensors(lambda t: t if id(t) in kept else _like(t, target), (args, kwargs))
+        result = self._run(func, traits, args, kwargs)
+        if self._cursor.recording and target.dtype in EPSILON:
+            self._note_format(traits, target)
+        elif self._phases and traits.touches_values and target.dtype not in self._wider:
+            target.copy_(self._round(target, self._format(traits, target)))
+        return result
+
+    def _write_parameter(self, func: Any, traits: Traits, target: Tensor, args: tuple[Any, ...], kwargs: Any) -> Any:
+        """The step rewrites a weight. Repeat the change itself, so that a shift moves the value that is consumed."""
+        source = self._context.standins.by_storage[storage_address(target)]
+        key = ("rewrite", source.name, traits.name)
+        if self._cursor.recording:
+            source.written, before = True, target.clone()
+            self._context.recording.altered_by_design.add(str(source.name))
+            result = func(*args, **kwargs)
+            self._cursor.put(key, (before, target.clone()))
+            return result
+        recorded = self._cursor.take(key)
+        if recorded is None:
+            return func(*args, **kwargs)
+        before, after = recorded
+        return target.sub_(before).add_(after)
+
+    def _run(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        context = self._context
+        if context.in_island:
+            return func(*args, **kwargs)
+        rule = traits.rule
+        if traits.name == "_to_copy" and kwargs.get("dtype", args[0].dtype) not in EPSILON:
+            rule = CONSTANT if args[0].dtype in EPSILON else None
+        elif traits.is_branch and (self._plan.free_branches or not _is_inexact(args)):
+            rule = None
+        if traits.seeded and self._cursor.recording:
+            context.note_draw()
+        if rule is not None:
+            return self._hold(rule, func, traits, args, kwargs)
+        if traits.seeded:  # held draws are skipped, so the generators have to be put where they were
+            self._cursor.hold((context.scope, func), lambda: GlobalGenerators(context.devices, host=False)).restore()
+        if traits.foreign:
+            context.note(opaque=True)
+        return func(*args, **kwargs)
+
+    def _hold(self, rule: Rule, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        shape = args[0].shape if args and isinstance(args[0], Tensor) else None
+        key = (self._context.scope, traits.name, shape)
+        if self._cursor.recording:
+            memo = None if rule.from_result else rule.record(*args, **kwargs)
+            result = func(*args, **kwargs)
+            memo = rule.record(result, *args, **kwargs) if rule.from_result else memo
+            self._cursor.put(key, memo)
+            if traits.name == "embedding" and memo is not None:
+                self._context.recording.altered_by_design.add(str(name_of(args[0])))
+            self._context.note(branches=traits.is_branch)
+            return result
+        memo = self._cursor.take(key)
+        if memo is None:
+            return func(*args, **kwargs)
+        result = rule.repeat(memo, *args, **kwargs)
+        return args[0].copy_(result) if traits.written else result
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            dtype = self._wider.get(value.dtype)
+            if dtype is None:
+                return value
+            self._context.escaped |= id(value) in self._context.standins.sources
+            return value.to(dtype)
+        kind = type(value)
+        if kind is tuple or kind is list:
+            return kind([self._widen(item) for item in value])
+        return self._wider.get(value, value) if kind is torch.dtype else value
+
+    def _note_format(self, traits: Traits, out: Tensor) -> None:
+        form: Format = out.dtype
+        if traits.name in _PRODUCTS and form == torch.float32:
+            inside = _torch.matmul_precision(out.device, _PRODUCTS[traits.name])
+            form = {"tf32": "tf32", "bf16": torch.bfloat16}.get(inside, form)  # type: ignore[assignment]
+        formats = self._context.recording.formats
+        for key in (traits.name, (traits.name, out.shape)):
+            if formats.setdefault(key, form) != form:
+                formats[key] = max(form, formats[key], key=epsilon)
+
+    def _format(self, traits: Traits, out: Tensor) -> Format:
+        formats = self._context.recording.formats
+        return formats.get((traits.name, out.shape)) or formats.get(traits.name) or self._coarsest
+
+    def _round_inputs(self, traits: Traits, args: tuple[Any, ...]) -> Any:
+        form = self._context.recording.formats.get(traits.name, self._coarsest)
+        return map_tensors(lambda tensor: self._round(tensor, form), args)
+
+    def _round(self, value: Tensor, form: Format) -> Tensor:
+        """Round as ``form`` would, on a grid that is moved at random so that each replay errs differently."""
+        if self._phases is None or value.dtype not in EPSILON or value.layout != torch.strided:
+            return value
+        if not isinstance(form, str) and form not in EPSILON:
+            return value
+        phase = self._phases.uniform(0.6, 0.95)
+        moved = value * phase
+        if value.is_complex():
+            coarse = moved.to(torch.complex64 if epsilon(form) > EPSILON[torch.float64] else value.dtype)
+        elif isinstance(form, str):
+            coarse = ((moved.float().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+        else:
+            coarse = moved.to(form.to_real())
+        return torch.where(coarse.isfinite(), coarse.to(value.dtype) / phase, value)
+
+
+def _is_inexact(args: tuple[Any, ...]) -> bool:
+    return any(isinstance(arg, Tensor) and arg.dtype in EPSILON and arg.layout == torch.strided for arg in args)
+
+
+def _like(tensor: Tensor, target: Tensor) -> Tensor:
+    """In-place operators want their operands in the precision of their target."""
+    if tensor.dtype not in EPSILON or EPSILON[tensor.dtype] == EPSILON[target.dtype]:
+        return tensor
+    real = target.dtype.to_real()
+    return tensor.to(real.to_complex() if tensor.is_complex() else real)

@@ -1,0 +1,54 @@
+"""How one replay is to run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from gradguard.report import Site
+
+
+class Shift(Protocol):
+    def apply(self, name: str, values: Tensor) -> None:
+        """Move a fresh copy of the parameter ``name``, in place."""
+
+    def moves(self, name: str) -> bool: ...
+
+
+class Observer:
+    """Sees a replay's calls, above autograd. This one does nothing."""
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        return run()
+
+    def before_backward(self, loss: Tensor) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Plan:
+    dtype: torch.dtype | None = None
+    """What everything coarser is promoted to. None keeps the dtypes of the real step."""
+    shift: Shift | None = None
+    stride: float = 1.0
+    """Scales the local steps that islands take, so that two readings along one direction err differently."""
+    grad: bool = True
+    backward: bool = False
+    keep_graph: bool = False
+    """Keep saved tensors, for steps that call autograd themselves."""
+    resident: bool = True
+    """Build all stand-ins at once and put them into the modules. Otherwise each is built when it is used."""
+    held: frozenset[Site] = frozenset()
+    """Cuts whose values stay as they were at the unshifted parameters."""
+    all_islands: bool = False
+    """Run every custom ``Function`` and fused attention in its own dtype, and not only the opaque ones."""
+    repaired: frozenset[Site] = frozenset()
+    """Custom backwards and hooks to leave out, so that autograd differentiates the forward itself."""
+    recomputed: Callable[[Site], bool] | None = None
+    """Which activation checkpoints recompute. The others become plain calls."""
+    rounding_seed: int | None = None
+    """Imitate the real step's rounding, with errors that depend on this seed."""
+    free_branches: bool = False
+    observer: Observer | None = None

@@ -1,0 +1,96 @@
+"""What a replay in the real step's own dtypes tells about that step."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard.replay.standins import name_of
+from gradguard.replay.tape import Tape
+from gradguard.report import Site
+from gradguard.step.generators import GlobalGenerators
+from gradguard.tensors import EPSILON
+
+Format = torch.dtype | str
+"""A dtype, or ``"tf32"``."""
+
+
+def epsilon(form: Format) -> float:
+    return 2.0**-10 if isinstance(form, str) else EPSILON[form]
+
+
+@dataclass
+class KernelCall:
+    """One call of a custom ``Function`` or of fused attention, as the real step made it."""
+
+    name: str
+    dtypes: list[torch.dtype]
+    autocast: torch.dtype | None
+    generators: GlobalGenerators
+    opaque: bool = False
+    """It computes outside PyTorch's own operators, where a wider dtype may be misread."""
+    branches: bool = False
+    communicates: bool = False
+
+
+@dataclass
+class CutSource:
+    own: bool
+    """PyTorch makes this cut itself, by design."""
+    origins: list[Any] = field(default_factory=list)
+    """The autograd nodes and leaves that lose a path here."""
+    aliases: list[Tensor] = field(default_factory=list)
+
+    def parameters(self) -> set[str]:
+        return parameters_behind(self.origins)
+
+
+def parameters_behind(origins: Iterable[Any]) -> set[str]:
+    """The parameters that gradients flow to from these autograd nodes and leaves."""
+    pending, seen, names = list(origins), set(), set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        leaf = node if isinstance(node, Tensor) else getattr(node, "variable", None)
+        if isinstance(leaf, Tensor):
+            names.add(name_of(leaf))
+        else:
+            pending += [earlier for earlier, _ in node.next_functions]
+    return {name for name in names if name is not None}
+
+
+@dataclass
+class Recording:
+    tape: Tape = field(default_factory=Tape)
+    loss: float = 0.0
+    formats: dict[Hashable, Format] = field(default_factory=dict)
+    """The coarsest format in which each operator produced each shape."""
+    cuts: dict[Site, CutSource] = field(default_factory=dict)
+    checkpoints: dict[Site, None] = field(default_factory=dict)
+    written: list[Tensor] = field(default_factory=list)
+    """Tensors from before the step that it writes to."""
+    written_arrays: list[Any] = field(default_factory=list)
+    altered_by_design: set[str] = field(default_factory=set)
+    """Parameters that the step rewrites, and embedding tables whose gradient PyTorch alters."""
+    needs_grad: bool = False
+    communicates: bool = False
+    has_kernels: bool = False
+    compiled: bool = False
+    draws_when_compiled: bool = False
+
+    @property
+    def runs_differently(self) -> bool:
+        """Whether the real step ran in a way that replays do not: compiled, or with checkpoints."""
+        return self.compiled or bool(self.checkpoints)
+
+    @property
+    def coarsest(self) -> Format:
+        return max(set(self.formats.values()), key=epsilon, default=torch.float32)
+
+    @property
+    def epsilon(self) -> float:
+        return epsilon(self.coarsest)

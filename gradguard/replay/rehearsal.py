@@ -1,0 +1,34 @@
+"""Make the gradient under test where no real backward pass has: outside training, or for a loss of the user's."""
+
+from collections.abc import Collection
+
+from torch import Tensor
+
+from gradguard import _torch
+from gradguard.replay.plan import Plan
+from gradguard.replay.replay import Replay
+from gradguard.step.capture import Backprop
+
+
+def rehearse(replay: Replay, names: Collection[str]) -> Backprop:
+    """One forward and backward as the user would run them, but on stand-ins and with every write undone."""
+    outcome = replay.record(Plan(backward=True))
+    if replay.peers.any(replay.recording.compiled):
+        outcome = replay.run_compiled(Plan(backward=True))
+    elif replay.peers.any(bool(replay.recording.checkpoints)):
+        outcome = replay.run_unrecorded(Plan(backward=True, recomputed=lambda site: True))
+    gradients = {name: outcome.gradients[name] for name in names}
+    hooked = {
+        name: _through_hooks(replay.step.parameters[name], gradient)
+        for name, gradient in gradients.items()
+        if gradient is not None and _torch.tensor_hooks(replay.step.parameters[name])
+    }
+    return Backprop(outcome.loss, gradients, hooked=hooked)
+
+
+def _through_hooks(parameter: Tensor, gradient: Tensor) -> Tensor:
+    gradient = gradient.clone()
+    for hook in _torch.tensor_hooks(parameter).values():
+        changed = hook(gradient)
+        gradient = gradient if changed is None else changed
+    return gradient

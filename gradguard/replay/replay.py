@@ -1,0 +1,282 @@
+"""Run a step again, as often as needed, from the state that the real one started in."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from math import inf
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard import _torch
+from gradguard.errors import Abort
+from gradguard.replay.calls import CallMode
+from gradguard.replay.context import Context, running
+from gradguard.replay.cuts import drop_written_aliases
+from gradguard.replay.operators import OperatorMode
+from gradguard.replay.plan import Plan
+from gradguard.replay.recording import Recording
+from gradguard.replay.signals import Interrupted, deferring_signals
+from gradguard.replay.sites import Locator
+from gradguard.replay.standins import Source, StandIns
+from gradguard.replay.tape import Cursor, Tape
+from gradguard.step.capture import Gradients
+from gradguard.step.peers import PeerLeft, PeerReplayFailed, Peers, Signal
+from gradguard.step.snapshot import LARGE, is_plain
+from gradguard.step.step import Rewinder, Step
+from gradguard.tensors import EPSILON, norms, storage_address
+
+
+class ReplayError(Exception):
+    """A replay raised, on this rank or another. Everything has been put back."""
+
+    def __init__(self, cause: BaseException) -> None:
+        super().__init__(str(cause) if isinstance(cause, Abort) else f"{type(cause).__name__}: {cause}")
+        self.explained = isinstance(cause, Abort)
+        self.out_of_memory = is_out_of_memory(cause)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    gradients: Gradients
+    island_epsilon: float
+    escaped: bool
+
+
+class Replay:
+    def __init__(self, step: Step, rewinder: Rewinder, scale: float, seed: int, between: Callable[[], None]) -> None:
+        self.step, self.rewinder, self.scale, self._between = step, rewinder, scale, between
+        self.peers: Peers = step.peers
+        self.locator = Locator(step.start.root)
+        self.sources = _sources(step, rewinder)
+        self.recording = Recording()
+        self.keep_graph = False
+        self._seeds = random.Random(seed * 4096 + self.peers.rank)
+        self._sizes: dict[str, tuple[float, float]] = {}
+
+    def next_seed(self) -> int:
+        return self._seeds.getrandbits(48)
+
+    def weight_sizes(self, names: list[str]) -> tuple[dict[str, float], dict[str, float]]:
+        """The number of entries in each parameter, and their typical size. Zeros borrow the size of the others."""
+        if missing := [name for name in names if name not in self._sizes]:
+            weights = [self.step.local(name) for name in missing]
+            counts = self.peers.sum([weight.numel() for weight in weights])
+            # The first entries give the size well enough, and save a read of the whole model.
+            heads = [weight.reshape(-1)[:65536] for weight in weights]
+            squares = self.peers.sum([norm**2 for norm in norms(heads)])
+            read = self.peers.sum([len(head) for head in heads])
+            for name, count, square, length in zip(missing, counts, squares, read, strict=True):
+                self._sizes[name] = (max(count, 1), (square / max(length, 1)) ** 0.5)
+        least = 0.1 * median([size for _, size in self._sizes.values() if 0 < size < inf] or [1.0])
+        sizes = {name: max(least, min(self._sizes[name][1], 1e30)) for name in names}
+        return {name: self._sizes[name][0] for name in names}, sizes
+
+    def record(self, plan: Plan | None = None) -> Outcome:
+        """Run in the real step's dtypes, and make that the recording that later replays follow."""
+        plan = plan or Plan()
+        try:
+            return self._record(plan)
+        except ReplayError as error:
+            if self.keep_graph or plan.backward or self.peers.any(error.out_of_memory):
+                raise
+        self.keep_graph = True  # perhaps the step calls autograd itself
+        return self._record(plan)
+
+    def _record(self, plan: Plan) -> Outcome:
+        recording = Recording()
+        outcome = self._attempt(plan, recording, Cursor(Tape(), recording=True), self._watched)
+        drop_written_aliases(recording.cuts)
+        recording.loss, self.recording = outcome.loss, recording
+        known = {id(source.tensor) for source in self.sources}
+        self.sources += [  # a buffer that the step writes may come to depend on the parameters, so it is promoted too
+            Source(tensor, None, tensor.detach(), False, written=True)
+            for tensor in self.written_by_step()
+            if id(tensor) not in known and tensor.dtype in EPSILON and tensor.nbytes <= LARGE and _is_whole(tensor)
+        ]
+        return outcome
+
+    def written_by_step(self) -> list[Tensor]:
+        addresses = {storage_address(tensor) for tensor in self.recording.written}
+        states = self.step.start.snapshot.tensors.values() if addresses else ()
+        return [state.tensor for state in states if storage_address(state.data) in addresses and not state.moved()]
+
+    @contextmanager
+    def nudged(self) -> Iterator[None]:
+        """Replay at weights that differ from the real ones by about a hundred roundings of float32."""
+        sources, recording = self.sources, self.recording
+        generator = torch.Generator().manual_seed(self.next_seed())
+
+        def nudge(values: Tensor) -> Tensor:
+            return values * (1 + 1e-5 * torch.randn(values.shape[-1:], generator=generator)).to(values)
+
+        self.sources = [replace(source, values=nudge(source.values)) if source.name else source for source in sources]
+        try:
+            yield
+        finally:
+            self.sources, self.recording = sources, recording
+
+    def run(self, plan: Plan, base: Cursor | None = None) -> Outcome:
+        return self._attempt(plan, self.recording, base or Cursor(Tape(), recording=True), self._watched)
+
+    def run_unrecorded(self, plan: Plan) -> Outcome:
+        """Run in the real step's dtypes, with branches and draws of its own."""
+        return self._attempt(plan, Recording(), Cursor(Tape(), recording=True), self._watched)
+
+    def run_compiled(self, plan: Plan) -> Outcome:
+        """Run as the real step did, through its compiled code, which tolerates no modes."""
+        return self._attempt(plan, self.recording, Cursor(Tape(), recording=True), self._compiled)
+
+    def _attempt(self, plan: Plan, recording: Recording, base: Cursor, execute: Callable[[Context], Tensor]) -> Outcome:
+        self._between()
+        plan = replace(plan, keep_graph=plan.keep_graph or self.keep_graph)
+        native = Cursor(recording.tape, recording=recording is not self.recording)
+        standins, devices = StandIns(self.sources, plan), self.step.start.devices
+        context = Context(plan, recording, native, base, standins, self.locator, self.peers, devices)
+        token = running.set(context)
+        try:
+            self._prepare(context)
+            loss = execute(context).detach().item()
+            self.peers.meet(Signal.REPLAY_DONE)
+        except (PeerLeft, Interrupted):
+            raise
+        except (Exception, Abort) as error:
+            if not isinstance(error, PeerReplayFailed):
+                self.peers.meet(Signal.REPLAY_FAILED)
+            raise ReplayError(error) from None
+        finally:
+            running.reset(token)
+            self.locator.floor = None
+            if native.recording:
+                recording.written = [*self.recording.written, *context.journal.written]
+                recording.written_arrays = context.journal.written_arrays()
+            context.journal.undo()
+        gradients = standins.gradients(self.step.parameters) if plan.backward else {}
+        return Outcome(loss, gradients, context.island_epsilon, context.escaped)
+
+    def _prepare(self, context: Context) -> None:
+        self.rewinder.rewind()
+        self.step.start.streams.substitute()
+        for slot in self.step.start.snapshot.large_arrays:
+            slot.set(context.journal.watching(slot.get()))
+        if any(_torch.is_sharded(source.tensor) for source in self.sources):
+            for module in self.locator.modules.values():
+                _torch.drop_sharding_hooks(module)
+        for site in context.plan.repaired:
+            if site.operation == "a module backward hook":
+                for hooks in _torch.module_backward_hooks(self.locator.modules[site.module]):
+                    hooks.clear()
+        if context.plan.resident:
+            context.standins.install(self.step.start.root)
+
+    def _watched(self, context: Context) -> Tensor:
+        plan, calls = context.plan, CallMode(context)
+        self.locator.floor = _torch.caller()
+        with ExitStack() as stack:
+            # Compiled code that meets a dispatch mode stays eager for good, so the stance must come first.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.set_grad_enabled(plan.grad))
+            if plan.grad and not (plan.backward or plan.keep_graph):
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_kept))
+            stack.enter_context(_torch.intercepting_functions(calls.function))
+            stack.enter_context(_torch.intercepting_checkpoints(calls.recomputes))
+            stack.enter_context(OperatorMode(context))
+            precision: AbstractContextManager[Any] = self.step.precision() if plan.dtype is None else nullcontext()
+            with precision, calls:
+                loss = self.step.run()
+            loss = context.standins.redirect(loss)
+            if plan.backward:
+                self._backward(context, calls, loss)
+        return loss
+
+    def _backward(self, context: Context, calls: CallMode, loss: Tensor) -> None:
+        leaves = context.standins.leaves()
+        for leaf in leaves:
+            leaf.grad = None
+        if not (loss.requires_grad and leaves):
+            return
+        with _torch.unobserved():
+            cotangent = torch.full_like(loss, self.scale)
+            if context.plan.observer is not None:
+                context.plan.observer.before_backward(loss)
+        context.in_backward = True
+        with calls:  # naming the leaves keeps the gradient from all other tensors, but reentrant checkpoints forbid it
+            _torch.run_backward(loss, cotangent, () if context.reentered else leaves)
+
+    def _compiled(self, context: Context) -> Tensor:
+        for tensor in self.recording.written:
+            context.journal.before_write(tensor)
+        stance = nullcontext() if self.step.may_compile else torch.compiler.set_stance("eager_on_recompile")
+        with stance, torch.enable_grad():
+            with self.step.precision():
+                loss = self.step.run()
+            if context.plan.backward and loss.requires_grad:
+                loss.backward(torch.full_like(loss, self.scale))
+                for parameter in self.step.parameters.values():
+                    if parameter.grad is not None:  # used through an alias, which only function modes redirect
+                        leaf = context.standins.leaf(parameter)
+                        leaf.grad, parameter.grad = parameter.grad + (0 if leaf.grad is None else leaf.grad), None
+        return loss
+
+
+@contextmanager
+def replaying(step: Step, scale: float, seed: int, progress: Callable[[], None] = lambda: None) -> Iterator[Replay]:
+    """However the block ends, the state that the real step left is back before any signal handler runs."""
+    with deferring_signals() as give_way, warnings.catch_warnings(), _autocast_off(step.start.devices):
+        warnings.simplefilter("ignore")  # the real step has given its warnings
+
+        def between() -> None:
+            give_way()
+            progress()
+
+        with step.start.rewinding(step.parameters.values()) as rewinder:
+            yield Replay(step, rewinder, scale, seed, between)
+
+
+@contextmanager
+def _autocast_off(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Under manual optimization a check runs inside the real step's autocast region."""
+    enabled = [kind for kind in {device.type for device in devices} - {"meta"} if torch.is_autocast_enabled(kind)]
+    try:
+        for kind in enabled:
+            torch.set_autocast_enabled(kind, False)
+        yield
+    finally:
+        for kind in enabled:
+            torch.set_autocast_enabled(kind, True)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _not_kept(saved: None) -> Tensor:
+    raise RuntimeError("this replay keeps no saved tensors")
+
+
+def _sources(step: Step, rewinder: Rewinder) -> list[Source]:
+    sources = {}
+    for name, parameter in step.parameters.items():
+        earlier = rewinder.earlier_values.get(id(parameter))
+        values = step.local(name) if earlier is None else earlier
+        sources[id(parameter)] = Source(parameter, name, values, rewinder.required_grad(parameter), earlier is not None)
+    inputs = {id(tensor) for tensor in step.start.inputs}
+    for tensor in step.start.snapshot.found.tensors:
+        if id(tensor) in sources or tensor.dtype not in EPSILON:
+            continue
+        requires_grad = rewinder.required_grad(tensor)
+        if _torch.is_sharded(tensor):
+            sources[id(tensor)] = Source(tensor, None, _torch.local_part(tensor).detach(), False)
+        elif is_plain(tensor) and (requires_grad or id(tensor) in inputs):
+            values = rewinder.earlier_values.get(id(tensor), tensor.detach())
+            sources[id(tensor)] = Source(tensor, None, values, requires_grad, id(tensor) in rewinder.earlier_values)
+    return list(sources.values())

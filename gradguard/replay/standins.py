@@ -1,0 +1,154 @@
+"""Copies that take the place of parameters and batch tensors, so that the real ones are never moved."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from gradguard import _torch
+from gradguard.replay.plan import Plan
+from gradguard.tensors import storage_address, widening
+
+CACHE_BYTES = 32 << 20
+"""How many bytes of stand-ins built on demand are kept for reuse within one replay."""
+
+
+@dataclass(eq=False)
+class Source:
+    """A tensor that gets a stand-in."""
+
+    tensor: Tensor
+    name: str | None
+    """Set for parameters."""
+    values: Tensor
+    requires_grad: bool
+    written: bool = False
+    """The step itself writes to it, so its stand-in must last for the whole replay."""
+
+
+class StandIns:
+    def __init__(self, sources: Iterable[Source], plan: Plan) -> None:
+        self.sources = {id(source.tensor): source for source in sources}
+        self._plan, self._wider = plan, widening(plan.dtype)
+        self._kept: dict[int, Tensor] = {}
+        self._cached: dict[int, Tensor] = {}
+        self._cached_bytes = 0
+        self.by_storage: dict[int, Source] = {}
+        """The parameters whose stand-ins last for the whole replay."""
+
+    def install(self, root: nn.Module) -> None:
+        """Put stand-ins into the modules, for code that function modes cannot see. Rewinding takes them out."""
+        for module in root.modules():
+            slots = _torch.parameter_slots(module)
+            for key, parameter in list(slots.items()):
+                if id(parameter) in self.sources and not _torch.is_sharded(parameter):
+                    slots[key] = self.leaf(parameter)
+
+    def peek(self, tensor: Tensor) -> Tensor:
+        """The stand-in if there already is a lasting one. Enough to answer questions about shapes."""
+        return tensor if _torch.is_sharded(tensor) else self._kept.get(id(tensor), tensor)
+
+    def redirect(self, tensor: Tensor) -> Tensor:
+        return self.leaf(tensor) if id(tensor) in self.sources else tensor
+
+    def leaf(self, tensor: Tensor) -> Tensor:
+        key = id(tensor)
+        standin = self._kept.get(key)
+        if standin is None:
+            standin = self._cached.get(key)
+        if standin is not None:
+            return standin
+        source = self.sources[key]
+        with _torch.unobserved():
+            standin = self._build(source)
+            if self._plan.resident or source.written or source.name is None:
+                self._keep(source, standin)
+            else:
+                self._cache(key, standin)
+        return standin
+
+    def unshifted(self, standin: Tensor) -> Tensor | None:
+        """The value of a parameter's stand-in before any shift, unless the step has written to it."""
+        source: Source | None = getattr(standin, "_gradguard_source", None)
+        if source is None or source.written:
+            return None
+        return source.values.to(standin.dtype, copy=True)
+
+    def advance(self, parameters: Iterable[Tensor]) -> None:
+        """The step has reached an optimizer update that really happened: go on from today's weights."""
+        for parameter in parameters:
+            if (source := self.sources.get(id(parameter))) is not None:
+                with _torch.unobserved():
+                    values = _torch.local_part(parameter).detach()
+                    self.sources[id(parameter)] = Source(parameter, source.name, values, source.requires_grad, True)
+                    standin = self.leaf(parameter)
+                    standin.data = self._values(self.sources[id(parameter)])
+                    self._keep(source, standin)
+
+    def gradients(self, names: Iterable[str]) -> dict[str, Tensor | None]:
+        found = {self.sources[key].name: standin.grad for key, standin in self._kept.items()}
+        return {name: found.get(name) for name in names}
+
+    def leaves(self) -> list[Tensor]:
+        return [leaf for leaf in self._kept.values() if leaf.requires_grad and leaf.is_leaf]
+
+    def _values(self, source: Source) -> Tensor:
+        shift = self._plan.shift
+        moves = shift is not None and source.name is not None and shift.moves(source.name)
+        dtype = self._wider.get(source.values.dtype, source.values.dtype)
+        values = source.values.to(dtype, copy=moves or source.written).data
+        if shift is not None and source.name is not None and moves:
+            shift.apply(source.name, values)
+        return values
+
+    def _build(self, source: Source) -> Tensor:
+        values = self._values(source)
+        if not isinstance(source.tensor, nn.Parameter):
+            standin = values.requires_grad_(source.requires_grad)
+        else:
+            standin = nn.Parameter(values, source.requires_grad)
+        if source.name is not None:
+            if not _torch.is_sharded(source.tensor):
+                vars(standin).update(vars(source.tensor))
+            standin._gradguard_source = source  # type: ignore[attr-defined]
+        return standin
+
+    def _keep(self, source: Source, standin: Tensor) -> None:
+        self._kept[id(source.tensor)] = standin
+        if source.name is not None and (address := storage_address(standin)):
+            self.by_storage[address] = source
+
+    def _cache(self, key: int, standin: Tensor) -> None:
+        self._cached[key] = standin
+        self._cached_bytes += standin.nbytes
+        while self._cached_bytes > CACHE_BYTES:
+            self._cached_bytes -= self._cached.pop(next(iter(self._cached))).nbytes
+
+
+def name_of(leaf: Tensor) -> str | None:
+    source = getattr(leaf, "_gradguard_source", None)
+    return None if source is None else str(source.name)
+
+
+class GatherShards(torch.autograd.Function):
+    """Assemble one sharded weight for the operation that is about to use it."""
+
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, rows: int) -> Tensor:
+        ranks = dist.get_world_size()
+        ctx.held, ctx.chunk = len(shard), -(-rows // ranks)
+        padded = shard.new_zeros(ctx.chunk, *shard.shape[1:])
+        padded[: len(shard)] = shard
+        parts = [torch.empty_like(padded) for _ in range(ranks)]
+        dist.all_gather(parts, padded)
+        return torch.cat(parts)[:rows].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        total = grad.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        first = dist.get_rank() * ctx.chunk
+        return total[first : first + ctx.held].clone(), None

@@ -1,0 +1,39 @@
+"""Values that one replay records and later replays read back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+
+class Tape:
+    """Entries are found by key and turn, so replays may differ in the operations that are not recorded."""
+
+    def __init__(self) -> None:
+        self.entries: defaultdict[Hashable, list[Any]] = defaultdict(list)
+
+
+class Cursor:
+    """One replay's position on a tape."""
+
+    def __init__(self, tape: Tape, *, recording: bool) -> None:
+        self.recording, self._entries = recording, tape.entries
+        self._turns: dict[Hashable, int] = {}
+
+    def put(self, key: Hashable, value: Any) -> None:
+        self._entries[key].append(value)
+
+    def take(self, key: Hashable) -> Any:
+        """The next entry under ``key``, or None if the recording has no more."""
+        turn = self._turns.get(key, 0)
+        self._turns[key] = turn + 1
+        entries = self._entries.get(key, ())
+        return entries[turn] if turn < len(entries) else None
+
+    def hold(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        """What ``compute()`` gave at this turn of the recording."""
+        value = None if self.recording else self.take(key)
+        if value is None:
+            value = compute()
+            if self.recording:
+                self.put(key, value)
+        return value

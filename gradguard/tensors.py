@@ -1,0 +1,102 @@
+"""Small helpers for tensors and for the nested arguments that hold them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_COMPLEX = {torch.float64: torch.complex128, torch.float32: torch.complex64}
+_INEXACT = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+EPSILON = {dtype: torch.finfo(dtype).eps for dtype in _INEXACT}
+"""Machine epsilon of each dtype that can carry a gradient. Packed and 8-bit dtypes are absent, and so left alone."""
+
+
+def widening(dtype: torch.dtype | None) -> dict[torch.dtype, torch.dtype]:
+    """Map each dtype that is coarser than ``dtype`` to the one that replaces it."""
+    if dtype is None:
+        return {}
+    return {d: _COMPLEX[dtype] if d.is_complex else dtype for d in _INEXACT if EPSILON[d] > EPSILON[dtype]}
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in ("mps", "xla") else torch.float64
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in nested lists, tuples and dicts. Faster than a pytree, which matters once per operation."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = value.values()
+    elif not isinstance(value, list | tuple):
+        return []
+    found = []
+    for item in value:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, list | tuple | dict):
+            found += tensors_in(item)
+    return found
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([map_tensors(change, item) for item in value])
+    if kind is dict:
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if isinstance(value, tuple) and tensors_in(value):
+        items = [map_tensors(change, item) for item in value]
+        return kind(*items) if hasattr(value, "_fields") else kind(items)
+    return value
+
+
+def real_entries(tensor: Tensor) -> Tensor:
+    """A flat, dense, real form of ``tensor``, in at least float32."""
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return (tensor if tensor.element_size() >= 4 else tensor.float()).reshape(-1)
+
+
+def storage_address(tensor: Tensor) -> int:
+    """Zero for tensors that have no plain storage."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):
+        return 0
+
+
+def to_floats(scalars: Iterable[Tensor]) -> list[float]:
+    """Read many scalars off the device with one transfer."""
+    values = list(scalars)
+    if len({value.device for value in values}) != 1:
+        return [float(value) for value in values]
+    return list(torch.stack(values).tolist())
+
+
+def norms(tensors: Iterable[Tensor]) -> list[float]:
+    return to_floats(torch.linalg.vector_norm(real_entries(tensor)) for tensor in tensors)
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    if first.dtype not in EPSILON:
+        return torch.equal(first, second)
+    return torch.equal(
+        *(t.resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8) for t in (first, second))
+    )
+
+
+def overwrite(target: Tensor, source: Tensor) -> None:
+    """Copy values without autograd's knowledge, also into an expanded tensor."""
+    target = target.data
+    for dim, stride in enumerate(target.stride()):
+        if stride == 0 and target.shape[dim] > 1:
+            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+    target.copy_(source)

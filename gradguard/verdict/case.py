@@ -1,0 +1,95 @@
+"""What a check is given, what it remembers for the next one, and what it finds."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+from gradguard.probes.gaps import Gap
+from gradguard.probes.gauges import Gauge
+from gradguard.probes.graph import Call
+from gradguard.probes.leaks import Balance
+from gradguard.replay.plan import Plan
+from gradguard.replay.replay import Replay
+from gradguard.report import Cut, Site
+from gradguard.step.capture import Backprop, Gradients
+from gradguard.verdict.allow import Allowances
+
+TOLERANCE = 2e-3
+"""A gradient that is off by less than this share of its size is not called broken. As a distance it is half that."""
+TARGET = 1e-2
+"""A tensor counts as checked only if a fault of this size would have been seen."""
+TARGET_16_BIT = 0.3
+"""The same, for what only happens in a 16-bit format."""
+
+
+def is_coarse(epsilon: float) -> bool:
+    return epsilon > 1e-5
+
+
+@dataclass(frozen=True)
+class Policy:
+    allow: Allowances = field(default_factory=Allowances)
+    cuts_fail: bool = False
+    optimized: Collection[str] | None = None
+    """The parameters for which getting no gradient at all is a fault. None means all."""
+
+
+@dataclass
+class Memory:
+    """What earlier checks learnt about this model. It saves work, and never decides a verdict."""
+
+    cuts: dict[Site, tuple[Cut, Gap]] = field(default_factory=dict)
+    """Cuts that change the gradient, and so are held from the start."""
+    null: set[str] = field(default_factory=set)
+    """Tensors whose gradient is rounding noise around a true zero."""
+    has_surrogates: bool = False
+    must_copy: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
+    """Large tensors and arrays that the step overwrites after reading them."""
+
+
+@dataclass
+class Case:
+    replay: Replay
+    backprop: Backprop
+    policy: Policy
+    memory: Memory
+    bit_exact: bool = True
+    """Whether the replay gave the real loss to the last bit."""
+    cut_sites: dict[Site, bool] = field(default_factory=dict)
+    """Every cut that the step passes, on any rank, and whether it is silent: PyTorch's own, or allowed."""
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.backprop.gradients)
+
+    @property
+    def known_cuts(self) -> frozenset[Site]:
+        return frozenset(site for site, silent in self.cut_sites.items() if silent or site in self.memory.cuts)
+
+    @property
+    def all_cuts(self) -> frozenset[Site]:
+        return frozenset(self.cut_sites)
+
+    def excuses(self, site: Site, call: Call | None = None) -> bool:
+        function, applied_at = (call.function, call.applied_at) if call else (None, "")
+        return self.policy.allow.cover(site, self.replay.locator.modules, function, applied_at)
+
+
+@dataclass
+class Findings:
+    plan: Plan
+    resolution: dict[str, float]
+    """For each checked tensor, the smallest fault that would have been seen."""
+    distance: float
+    error_bar: float
+    unexercised: list[str] = field(default_factory=list)
+    gauge: Gauge | None = None
+    distances: dict[str, float] = field(default_factory=dict)
+    broken: dict[str, Gap] = field(default_factory=dict)
+    fault: Literal["rule", "precision", "run"] = "rule"
+    """Wrong in every dtype; only in the real step's dtypes; or only as the real step ran, compiled or checkpointed."""
+    balance: Balance | None = None
+    subject: Gradients = field(default_factory=dict)
+    truth: Gradients | None = None
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,63 @@
+"""The fast path: compare the real gradient directly with float64 differences along two directions."""
+
+from collections.abc import Collection
+
+import torch
+
+from gradguard.errors import Inconclusive
+from gradguard.probes.gauges import Gauge, LossGauge
+from gradguard.probes.profile import Profile
+from gradguard.replay.plan import Plan
+from gradguard.replay.replay import ReplayError
+from gradguard.tensors import widest_dtype
+from gradguard.verdict.case import Case, Findings, is_coarse
+from gradguard.verdict.survey import Survey, survey
+
+MOST_UNRESOLVED = 0.5
+"""If rounding hides more than this share of the exercised tensors, the check has no verdict."""
+
+
+def screen(case: Case) -> Findings | None:
+    """A pass, or None if the question needs an audit."""
+    replay = case.replay
+    wide = widest_dtype(replay.step.device) == torch.float64
+    if not wide or case.memory.has_surrogates or replay.peers.any(is_coarse(replay.recording.epsilon)):
+        return None
+    profile = Profile(replay, case.backprop.gradients)
+    try:
+        for held in dict.fromkeys((case.known_cuts, case.all_cuts)):
+            gauge = LossGauge(replay, Plan(torch.float64, grad=False, resident=False, held=held))
+            result = survey(gauge, profile, quick=True, null=case.memory.null)
+            if result.objection is None:
+                case.memory.null.update(result.null)
+                return agreement(gauge, profile, result)
+    except ReplayError as error:
+        if replay.peers.any(error.out_of_memory):
+            raise
+    except Inconclusive:
+        pass
+    return None
+
+
+def agreement(gauge: Gauge, profile: Profile, result: Survey) -> Findings:
+    """The misfit sums the relative errors of all tensors, so half of it estimates the worst distance from above."""
+    misfit, noise = result.first.misfit, result.first.noise
+    unexercised = [name for name in profile.gradients if name not in result.resolution and profile.is_quiet(name)]
+    findings = Findings(gauge.plan, result.resolution, misfit / 2, max(misfit / 4, noise / 2), unexercised, gauge)
+    require_coverage(findings, profile.gradients)
+    if not result.resolution and not result.first.agrees:
+        raise Inconclusive("no sampled tensor has a gradient, and the loss is too noisy to confirm that none is due.")
+    if result.only_aligned:
+        findings.notes.append(
+            "Rounding limited this check to errors in each gradient's size; errors in direction must be larger to be seen."
+        )
+    return findings
+
+
+def require_coverage(findings: Findings, names: Collection[str]) -> None:
+    exercised = len(names) - len(findings.unexercised)
+    if len(findings.resolution) < (1 - MOST_UNRESOLVED) * exercised:
+        raise Inconclusive(
+            f"rounding or a kink in the loss would hide a fault in {exercised - len(findings.resolution)} of {exercised} "
+            "tensors. Later batches may do better; a few steps at a higher precision will."
+        )
