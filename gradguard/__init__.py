@@ -6,6 +6,10 @@ from gradguard.errors import BrokenGradientError, GradGuardWarning
 from gradguard.outputs.webhook import Webhook
 from gradguard.replay.context import is_checking
 from gradguard.report import Cut, Report, Site
+from gradguard.standalone.checks import check_function, check_model
+from gradguard.standalone.compare import compare
+from gradguard.standalone.jacobians import gradcheck, jacobian, numerical_jacobian
+from gradguard.standalone.vjp import check_vjp
 
 if TYPE_CHECKING:
     from gradguard.callbacks import GradGuard, recheck
@@ -18,7 +22,14 @@ __all__ = [
     "Report",
     "Site",
     "Webhook",
+    "check_function",
+    "check_model",
+    "check_vjp",
+    "compare",
+    "gradcheck",
     "is_checking",
+    "jacobian",
+    "numerical_jacobian",
     "recheck",
 ]
 

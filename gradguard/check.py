@@ -8,7 +8,7 @@ from gradguard.diagnosis.diagnose import diagnose
 from gradguard.diagnosis.nonfinite import blame_nonfinite, nonfinite_names
 from gradguard.errors import WAYS_OUT, Abort, Inconclusive, TryAgain
 from gradguard.probes.profile import Profile
-from gradguard.progress import Progress, log
+from gradguard.progress import log
 from gradguard.replay.rehearsal import rehearse
 from gradguard.replay.replay import Replay, ReplayError, is_out_of_memory, replaying
 from gradguard.report import Distance, Report, Workings
@@ -18,6 +18,7 @@ from gradguard.step.step import Step
 from gradguard.verdict.audit import audit
 from gradguard.verdict.case import Case, Findings, Memory, Policy, is_coarse
 from gradguard.verdict.compiled import check_compiled
+from gradguard.verdict.exhaustive import wiggle_every_entry
 from gradguard.verdict.screen import screen
 
 
@@ -25,16 +26,22 @@ class OutOfMemory(Inconclusive):
     pass
 
 
-def check(
-    step: Step, subject: Backprop | Collection[str], policy: Policy, memory: Memory, seed: int, label: str = "a check"
-) -> Report:
+class StepRaised(Inconclusive):
+    """The user's code raised on its first run, so the fault is its own and not the replay's."""
+
+    def __init__(self, cause: BaseException) -> None:
+        super().__init__(f"computing the loss raised {type(cause).__name__}: {cause}.")
+        self.cause = cause
+
+
+def check(step: Step, subject: Backprop | Collection[str], policy: Policy, memory: Memory, seed: int) -> Report:
     """A pass or a failure. Whatever else happens raises ``Inconclusive``, with everything put back.
 
     The ``subject`` is the result of the real backward pass or, if there was none, the names of the parameters to check.
     """
     try:
-        with replaying(step, subject.scale if isinstance(subject, Backprop) else 1.0, seed, Progress(label)) as replay:
-            replay.record()
+        with replaying(step, subject.scale if isinstance(subject, Backprop) else 1.0, seed) as replay:
+            _record(replay, first_run=not isinstance(subject, Backprop))
             if not replay.peers.any(replay.recording.communicates):
                 replay.peers.leave()  # each rank's loss is its own, and so is the rest of its check
                 replay.peers = Peers()
@@ -45,7 +52,8 @@ def check(
             if bad:
                 return _nonfinite_report(bad, blame_nonfinite(replay, bad), len(backprop.gradients))
             case = _open_case(replay, backprop, policy, memory)
-            return diagnose(case, _examine(case))
+            findings = _examine(case)
+            return diagnose(case, wiggle_every_entry(case, findings) if policy.exhaustive else findings)
     except Inconclusive:
         raise
     except (Exception, Abort) as error:
@@ -53,6 +61,15 @@ def check(
         raise explain(error) from None
     finally:
         step.peers.leave()
+
+
+def _record(replay: Replay, *, first_run: bool) -> None:
+    try:
+        replay.record()
+    except ReplayError as error:
+        if first_run and not (error.explained or error.out_of_memory):
+            raise StepRaised(error.cause) from None
+        raise
 
 
 def explain(error: BaseException) -> Inconclusive:

@@ -1,5 +1,6 @@
 """What a check found."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import nan
@@ -104,6 +105,8 @@ class Report:
         return self.culprits[0] if self.culprits else None
 
     def __bool__(self) -> bool:
+        if self.verdict != "pass" and "@pytest_ar" in sys._getframe(1).f_globals:
+            print(self)  # pytest cuts the repr in a failed assertion to one line, and shows captured output whole
         return self.verdict == "pass"
 
     def __str__(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_WITHOUT_FLOAT64 = {"mps", "xla"}
 _COMPLEX = {torch.float64: torch.complex128, torch.float32: torch.complex64}
 _INEXACT = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 EPSILON = {dtype: torch.finfo(dtype).eps for dtype in _INEXACT}
@@ -20,7 +21,7 @@ def widening(dtype: torch.dtype | None) -> dict[torch.dtype, torch.dtype]:
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type in ("mps", "xla") else torch.float64
+    return torch.float32 if device.type in _WITHOUT_FLOAT64 else torch.float64
 
 
 def tensors_in(value: Any) -> list[Tensor]:

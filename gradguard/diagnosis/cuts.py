@@ -9,7 +9,7 @@ from gradguard.probes.gauges import Gauge, LossGauge, Points, Reading
 from gradguard.probes.profile import Profile
 from gradguard.report import Cut, Site
 from gradguard.verdict.case import Case, Findings
-from gradguard.verdict.rule import MOST_GROUPS
+from gradguard.verdict.survey import MOST_GROUPS
 
 NOTICEABLE = 1e-4
 """In units of one tensor's gradient."""
@@ -111,5 +111,5 @@ class CutMeter:
             else Gap(0, 0, 0, 0)
         )
         return Cut(
-            site.module, site.operation, site.location, tuple(names), gap.size / gap.true if gap.true else 0.0
+            site.module, site.operation, site.location, tuple(names), min(1.0, gap.size / gap.true) if gap.true else 0.0
         ), gap

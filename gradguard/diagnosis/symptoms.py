@@ -55,6 +55,8 @@ def extent_of(gradient: Tensor, truth: Tensor, noise: float) -> str | None:
     gradient, truth = (t.to_dense() if t.is_sparse else t for t in (gradient, truth))
     error, active = (gradient - truth).abs(), (gradient != 0) | (truth != 0)
     wrong = error > max(1e-3 * float(error.max()), 10 * noise / error.numel() ** 0.5)
+    if noise > 0.01 * float(error.norm()):  # small errors would pass for right entries
+        return None
     views = [("entries", wrong.flatten(), active.flatten())]
     if wrong.dim() >= 2:
         wrong, active = wrong.flatten(1), active.flatten(1)
@@ -81,7 +83,7 @@ def symptom_of(case: Case, findings: Findings, name: str) -> Symptom:
         entries = _wiggle_entries(case, findings, name, gradient)
         typical = gap.size / len(real_entries(gradient).nonzero()) ** 0.5 if gap.backprop else 0.0
         right = sum(abs(g - n) < 0.01 * typical for g, n in entries)
-        if entries and right >= len(entries) / 4:
+        if len(entries) == ENTRIES_WIGGLED and right >= len(entries) / 4:
             extent = f"wrong only in some entries: {len(entries) - right} of {len(entries)} that were wiggled"
     scale = case.backprop.scale
     return Symptom(

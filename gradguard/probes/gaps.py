@@ -40,6 +40,11 @@ class Gap:
         return Distance(self.size / total, hypot(self.error, self.spread) / total) if total else Distance(0.0, 0.0)
 
     @property
+    def excess(self) -> float:
+        """How much longer or shorter ``g`` is than ``n``, along ``n``."""
+        return abs(self.along * self.backprop**2 / self.true - self.true) if self.true else self.size
+
+    @property
     def across(self) -> float:
         """The share of ``n`` that is at right angles to ``g``."""
         return float(max(0.0, 1 - (self.along * self.backprop / self.true) ** 2) ** 0.5) if self.true else 0.0

@@ -73,15 +73,25 @@ class Gauge(ABC):
         """Factors on the step and on islands' local steps to try in turn while the error bar is too wide."""
         if self.exact:
             return [(10, 1), (1000, 1), (0.1, 1)]
-        return [(10, 1), (10, 1 / 8), (10, 3)] if self.wide else [(1, 1), (1 / 6, 1), (6, 1)]
+        return [(10, 1), (10, 1 / 6), (10, 1 / 36)] if self.wide else [(1, 1), (1 / 5, 1), (5, 1)]
 
     def change(self, profile: Profile, names: Collection[str], *, aligned: bool = False) -> float:
         """A change in the loss that stands well clear of its rounding, and no larger than it need be."""
         reaches = profile.reaches(names, aligned=aligned) or [0.0]
-        rounding = self.epsilon * (max([abs(self.loss), *profile.reaches(profile.gradients)]) or self.replay.scale)
+        digit = min(self.epsilon, self.replay.recording.loss_epsilon) * abs(self.loss)
+        rounding = (
+            max(digit, self.epsilon * max(profile.reaches(profile.gradients), default=0))
+            or self.epsilon * self.replay.scale
+        )
         if self.wide:
             return max(1e5 * rounding, 1e-8 * median(reaches))
-        return max(min(1e3, 0.03 / self.epsilon) * rounding, self.epsilon ** (1 / 3) / 5 * median(reaches))
+        return max(min(1e3, 0.1 / self.epsilon) * rounding, self.epsilon ** (1 / 3) / 5 * median(reaches))
+
+    def _differentiate(self, at: Callable[[float], float], points: Points) -> Reading:
+        """Two readings may agree by luck, but none is finer than the last digit of the loss."""
+        slope, error = differentiate(at, self.loss, points)
+        digit = min(self.epsilon, self.replay.recording.loss_epsilon) * abs(self.loss)
+        return Reading(slope, max(error, digit / 2) if points == 4 else error)
 
     def predict(self, direction: Direction, profile: Profile) -> float:
         return self.replay.peers.sum([direction.dot(profile.gradients)])[0]
@@ -113,7 +123,7 @@ class LossGauge(Gauge):
             shifted = replace(plan, shift=direction.times(multiple), stride=stride * abs(multiple))
             return self._total(self.replay.run(shifted, Cursor(self._tape, recording=False)).loss)
 
-        return differentiate(at, self.loss, points)
+        return self._differentiate(at, points)
 
 
 class CompiledGauge(Gauge):
@@ -129,4 +139,4 @@ class CompiledGauge(Gauge):
             loss = self.replay.run_compiled(replace(self.plan, shift=direction.times(multiple))).loss
             return self.replay.peers.sum([loss * self.replay.scale])[0]
 
-        return differentiate(at, self.loss, points)
+        return self._differentiate(at, points)

@@ -42,7 +42,7 @@ class Call:
     tensors: list[Tensor] = field(default_factory=list)
     """Kept alive so that no address is used twice."""
     communicates: bool = False
-    branches: bool = False
+    branches: int = 0
 
     @property
     def is_custom(self) -> bool:

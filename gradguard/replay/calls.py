@@ -1,6 +1,7 @@
 """The view from above autograd: send calls to stand-ins, and pass them to cuts, islands and observers."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradguard import _torch
 from gradguard.replay.context import Context
-from gradguard.replay.cuts import Cuts
+from gradguard.replay.cuts import Cuts, writes_first_argument
 from gradguard.replay.islands import Bridge, Island
 from gradguard.replay.recording import KernelCall
 from gradguard.replay.sites import definition
@@ -73,7 +74,7 @@ class CallMode(TorchFunctionMode):
             context.recording.needs_grad |= func in _NEEDS_GRAD
             if self._plan.backward and not (context.recording.compiled or context.in_backward):
                 context.recording.compiled = any(map(_torch.is_compile_wrapper, context.locator.frames()))
-        run = partial(self._run_mixed, func) if self._wider else func
+        run = partial(self._run_promoted, func) if self._wider else func
         if func == _SET_DATA:
             run = self._set_data
         elif func is F.scaled_dot_product_attention:
@@ -131,18 +132,31 @@ class CallMode(TorchFunctionMode):
             return self._wider.get(dtype, dtype)
         return torch.complex64 if dtype.is_complex else torch.float32
 
-    def _run_mixed(self, func: Run, /, *args: Any, **kwargs: Any) -> Any:
-        """Some operations compare dtypes before any operator runs, so their frozen operands are promoted here."""
+    def _run_promoted(self, func: Run, /, *args: Any, **kwargs: Any) -> Any:
+        """Try harder and harder, since most calls need nothing beyond what the operator mode does."""
         try:
             return func(*args, **kwargs)
         except (RuntimeError, ValueError, TypeError) as error:
-            narrow = any(tensor.dtype in self._wider for tensor in tensors_in((args, kwargs)))
-            if not narrow or isinstance(error, torch.OutOfMemoryError):
+            tensors = tensors_in((args, kwargs))
+            if isinstance(error, torch.OutOfMemoryError) or not any(tensor.dtype in EPSILON for tensor in tensors):
                 raise
-        args, kwargs = map_tensors(
-            lambda tensor: tensor.to(self._wider.get(tensor.dtype, tensor.dtype)), (args, kwargs)
-        )
-        return func(*args, **kwargs)
+            refusal = error
+        if any(tensor.dtype in self._wider for tensor in tensors):  # some compare dtypes before any operator runs
+            widened = map_tensors(lambda tensor: tensor.to(self._wider.get(tensor.dtype, tensor.dtype)), (args, kwargs))
+            with suppress(RuntimeError):
+                return func(*widened[0], **widened[1])
+        if not writes_first_argument(func) and func not in _NEEDS_GRAD:  # and some have no float64 kernel
+            for dtype in dict.fromkeys((torch.float32, self._context.recording.coarsest)):
+                if isinstance(dtype, torch.dtype) and dtype in self._wider:
+                    with suppress(RuntimeError):
+                        return self._as_island(func, dtype, args, kwargs)
+        raise refusal
+
+    def _as_island(self, func: Run, dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dtypes = [dtype if t.dtype in EPSILON and not t.is_complex() else t.dtype for t in tensors_in((args, kwargs))]
+        with _torch.unobserved():
+            kernel = KernelCall(func.__name__, dtypes, None, GlobalGenerators(self._context.devices, host=False))
+        return Island(self._context, kernel, func, (args, kwargs))()
 
     def _set_data(self, tensor: Tensor, values: Tensor) -> None:
         if hasattr(tensor, "_gradguard_source") and tensor.shape == values.shape:

@@ -54,7 +54,7 @@ class Context:
             self.recording.communicates |= communicates
             for kernel in self.kernels:
                 kernel.opaque |= opaque
-                kernel.branches |= branches
+                kernel.branches += branches
                 kernel.communicates |= communicates
 
     def note_draw(self) -> None:

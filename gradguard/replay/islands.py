@@ -31,8 +31,8 @@ class Island:
         self._epsilon = max((EPSILON[dtype] for dtype in kernel.dtypes if dtype in EPSILON), default=0.0)
 
     def __call__(self) -> Any:
-        self._context.island_epsilon = max(self._context.island_epsilon, self._epsilon)
         results = iter(Bridge.apply(self, *(self._leaves[i] for i in self._slots)))
+        self._context.island_epsilon = max(self._context.island_epsilon, self._epsilon)
         leaves = [next(results) if isinstance(leaf, Tensor) else leaf for leaf in self._result]
         return _torch.unflatten(leaves, self._result_structure)
 
@@ -106,7 +106,7 @@ class Island:
         size = max(_relative_size(change, then) for change, then in zip(changes, anchor, strict=True))
         if size == 0:
             return
-        gain = self._context.plan.stride * self._epsilon ** (1 / 3) / 4 / size
+        gain = self._context.plan.stride * 0.4 * self._epsilon**0.25 / size
         result = self._result
         samples = [
             self._evaluate(
@@ -119,9 +119,9 @@ class Island:
             if any(sample.shape != out.shape for sample in (far_left, left, right, far_right)):
                 raise Abort(f"the output of {self._kernel.name} changes shape with its input")
             if out.dtype in EPSILON:
-                out += (
-                    _slope(far_left - out, left - out, right - out, far_right - out, self._epsilon * out.abs()) / gain
-                )
+                magnitude = out.abs().nan_to_num(0, 0, 0)
+                rounding = 2 * self._epsilon * (magnitude + magnitude.mean())
+                out += _slope(far_left - out, left - out, right - out, far_right - out, rounding) / gain
 
 
 class Bridge(torch.autograd.Function):
@@ -149,9 +149,12 @@ def _relative_size(change: Tensor, values: Tensor) -> float:
 def _slope(far_left: Tensor, left: Tensor, right: Tensor, far_right: Tensor, rounding: Tensor) -> Tensor:
     """The slope of each output entry from its rises at -2, -1, 1 and 2 steps, on the side that has no kink."""
     bends = [bend.abs().nan_to_num(torch.inf) for bend in (far_left - 2 * left, left + right, far_right - 2 * right)]
+    near = (right - left) / 2
+    central = near + (near - (far_right - far_left) / 4) / 3
+    central = torch.where(torch.maximum(bends[0], bends[2]) > 4 * (bends[1] + rounding), near, central)
     one_sided = torch.where(bends[0] < bends[2], far_left / 2 - 2 * left, 2 * right - far_right / 2)
     kinked = bends[1] > 4 * (torch.minimum(bends[0], bends[2]) + rounding)
-    return torch.where(kinked, one_sided, (right - left) / 2).nan_to_num(0, 0, 0)
+    return torch.where(kinked, one_sided, central).nan_to_num(0, 0, 0)
 
 
 def _cast(grad: Tensor, dtype: torch.dtype) -> Tensor:

@@ -13,12 +13,13 @@ from gradguard.replay.branches import ALWAYS_HELD, BRANCHES, CONSTANT, Rule
 from gradguard.replay.context import Context
 from gradguard.replay.recording import Format, epsilon
 from gradguard.replay.standins import name_of
+from gradguard.replay.wide_kernels import WIDE_KERNELS
 from gradguard.step.generators import GlobalGenerators
 from gradguard.step.peers import Signal
 from gradguard.tensors import EPSILON, map_tensors, storage_address, tensors_in, widening
 
 _PRODUCTS = {
-    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "addbmm"), "matmul"),
+    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "addbmm", "_grouped_mm"), "matmul"),
     **dict.fromkeys(("convolution", "convolution_backward"), "conv"),
     **dict.fromkeys(("_cudnn_rnn", "mkldnn_rnn_layer"), "rnn"),
 }
@@ -162,7 +163,7 @@ class OperatorMode(_torch.DispatchMode):
         rule = traits.rule
         if traits.name == "_to_copy" and kwargs.get("dtype", args[0].dtype) not in EPSILON:
             rule = CONSTANT if args[0].dtype in EPSILON else None
-        elif traits.is_branch and (self._plan.free_branches or not _is_inexact(args)):
+        elif traits.is_branch and (self._is_free() or not _is_inexact(args)):
             rule = None
         if traits.seeded and self._cursor.recording:
             context.note_draw()
@@ -172,7 +173,16 @@ class OperatorMode(_torch.DispatchMode):
             self._cursor.hold((context.scope, func), lambda: GlobalGenerators(context.devices, host=False)).restore()
         if traits.foreign:
             context.note(opaque=True)
+        elif self._wider and traits.name in WIDE_KERNELS and not traits.written:
+            result = WIDE_KERNELS[traits.name](*args, **kwargs)
+            if result is not None:
+                return result
         return func(*args, **kwargs)
+
+    def _is_free(self) -> bool:
+        if self._plan.free_in_kernels and not self._plan.free_branches:
+            return bool(self._context.kernels) or _torch.function_of(_torch.running_node()) is not None
+        return self._plan.free_branches
 
     def _hold(self, rule: Rule, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shape = args[0].shape if args and isinstance(args[0], Tensor) else None

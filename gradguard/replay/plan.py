@@ -51,4 +51,6 @@ class Plan:
     rounding_seed: int | None = None
     """Imitate the real step's rounding, with errors that depend on this seed."""
     free_branches: bool = False
+    free_in_kernels: bool = False
+    """Hold no branch inside a custom ``Function``."""
     observer: Observer | None = None

@@ -31,7 +31,7 @@ class KernelCall:
     generators: GlobalGenerators
     opaque: bool = False
     """It computes outside PyTorch's own operators, where a wider dtype may be misread."""
-    branches: bool = False
+    branches: int = 0
     communicates: bool = False
 
 
@@ -67,6 +67,7 @@ def parameters_behind(origins: Iterable[Any]) -> set[str]:
 class Recording:
     tape: Tape = field(default_factory=Tape)
     loss: float = 0.0
+    loss_epsilon: float = 1.0
     formats: dict[Hashable, Format] = field(default_factory=dict)
     """The coarsest format in which each operator produced each shape."""
     cuts: dict[Site, CutSource] = field(default_factory=dict)

@@ -6,17 +6,22 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.replay.plan import Plan
-from gradguard.replay.replay import Replay
+from gradguard.replay.replay import Outcome, Replay
 from gradguard.step.capture import Backprop
 
 
-def rehearse(replay: Replay, names: Collection[str]) -> Backprop:
+def run_as_written(replay: Replay) -> Outcome:
     """One forward and backward as the user would run them, but on stand-ins and with every write undone."""
     outcome = replay.record(Plan(backward=True))
     if replay.peers.any(replay.recording.compiled):
-        outcome = replay.run_compiled(Plan(backward=True))
-    elif replay.peers.any(bool(replay.recording.checkpoints)):
-        outcome = replay.run_unrecorded(Plan(backward=True, recomputed=lambda site: True))
+        return replay.run_compiled(Plan(backward=True))
+    if replay.peers.any(bool(replay.recording.checkpoints)):
+        return replay.run_unrecorded(Plan(backward=True, recomputed=lambda site: True))
+    return outcome
+
+
+def rehearse(replay: Replay, names: Collection[str]) -> Backprop:
+    outcome = run_as_written(replay)
     gradients = {name: outcome.gradients[name] for name in names}
     hooked = {
         name: _through_hooks(replay.step.parameters[name], gradient)

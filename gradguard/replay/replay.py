@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.errors import Abort
+from gradguard.progress import Progress
 from gradguard.replay.calls import CallMode
 from gradguard.replay.context import Context, running
 from gradguard.replay.cuts import drop_written_aliases
@@ -38,6 +39,7 @@ class ReplayError(Exception):
         super().__init__(str(cause) if isinstance(cause, Abort) else f"{type(cause).__name__}: {cause}")
         self.explained = isinstance(cause, Abort)
         self.out_of_memory = is_out_of_memory(cause)
+        self.cause = cause
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -53,8 +55,9 @@ class Outcome:
 
 
 class Replay:
-    def __init__(self, step: Step, rewinder: Rewinder, scale: float, seed: int, between: Callable[[], None]) -> None:
-        self.step, self.rewinder, self.scale, self._between = step, rewinder, scale, between
+    def __init__(self, step: Step, rewinder: Rewinder, scale: float, seed: int, give_way: Callable[[], None]) -> None:
+        self.step, self.rewinder, self.scale, self._give_way = step, rewinder, scale, give_way
+        self.progress = Progress("a check")
         self.peers: Peers = step.peers
         self.locator = Locator(step.start.root)
         self.sources = _sources(step, rewinder)
@@ -137,7 +140,8 @@ class Replay:
         return self._attempt(plan, self.recording, Cursor(Tape(), recording=True), self._compiled)
 
     def _attempt(self, plan: Plan, recording: Recording, base: Cursor, execute: Callable[[Context], Tensor]) -> Outcome:
-        self._between()
+        self._give_way()
+        self.progress()
         plan = replace(plan, keep_graph=plan.keep_graph or self.keep_graph)
         native = Cursor(recording.tape, recording=recording is not self.recording)
         standins, devices = StandIns(self.sources, plan), self.step.start.devices
@@ -145,7 +149,10 @@ class Replay:
         token = running.set(context)
         try:
             self._prepare(context)
-            loss = execute(context).detach().item()
+            result = execute(context).detach()
+            loss = result.item()
+            if native.recording:
+                recording.loss_epsilon = EPSILON.get(result.dtype, 1.0)
             self.peers.meet(Signal.REPLAY_DONE)
         except (PeerLeft, Interrupted):
             raise
@@ -229,17 +236,12 @@ class Replay:
 
 
 @contextmanager
-def replaying(step: Step, scale: float, seed: int, progress: Callable[[], None] = lambda: None) -> Iterator[Replay]:
+def replaying(step: Step, scale: float, seed: int) -> Iterator[Replay]:
     """However the block ends, the state that the real step left is back before any signal handler runs."""
     with deferring_signals() as give_way, warnings.catch_warnings(), _autocast_off(step.start.devices):
         warnings.simplefilter("ignore")  # the real step has given its warnings
-
-        def between() -> None:
-            give_way()
-            progress()
-
         with step.start.rewinding(step.parameters.values()) as rewinder:
-            yield Replay(step, rewinder, scale, seed, between)
+            yield Replay(step, rewinder, scale, seed, give_way)
 
 
 @contextmanager

@@ -151,6 +151,9 @@ def _closed_over(function: types.FunctionType, path: str, found: Reach) -> Itera
             yield cell.cell_contents, None, None, f"{name} (used by {path})"
         except ValueError:  # not yet assigned
             continue
+    for name in function.__code__.co_names:
+        if isinstance(value := function.__globals__.get(name), (Tensor, nn.Module, *GENERATOR_TYPES)):
+            yield value, None, None, name
 
 
 def _attributes(value: Any, path: str, found: Reach) -> Iterator[tuple[Any, Any, Any, str]]:

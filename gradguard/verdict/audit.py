@@ -1,36 +1,29 @@
 """The thorough path, in two questions: is the backward rule right, and did the real step follow it?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
+from typing import cast
 
 import torch
 
 from gradguard.errors import WAYS_OUT, Inconclusive
-from gradguard.probes.gaps import Gap, exact_gaps
+from gradguard.probes.gaps import exact_gaps
+from gradguard.probes.gauges import Gauge, LossGauge
+from gradguard.probes.ledger import Ledger
 from gradguard.probes.profile import Profile
-from gradguard.probes.rounding import measure_rounding
 from gradguard.replay.plan import Plan
 from gradguard.replay.replay import Outcome, ReplayError
 from gradguard.step.capture import Gradients
 from gradguard.tensors import widest_dtype
-from gradguard.verdict.case import TARGET, TARGET_16_BIT, TOLERANCE, Case, Findings, is_coarse
+from gradguard.verdict.case import TARGET, TARGET_16_BIT, Case, Findings, is_coarse
+from gradguard.verdict.comparison import Comparison, compare
 from gradguard.verdict.rule import check_rule, measure_damage
 from gradguard.verdict.screen import require_coverage
 from gradguard.verdict.survey import survey
 
-CLOSE_IN_16_BITS = 0.04
-"""A 16-bit gradient this close to the reference needs no measurement of its rounding."""
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The real gradient against the reference backward."""
-
-    gaps: dict[str, Gap]
-    allowance: dict[str, float]
-
-    def differing(self, gaps: dict[str, Gap] | None = None) -> list[str]:
-        return [name for name, gap in (gaps or self.gaps).items() if not gap.size <= self.allowance[name]]
+SEARCH = 8
+"""A forward that takes at least this many branches may be a search."""
 
 
 def audit(case: Case) -> Findings:
@@ -59,33 +52,47 @@ def _references(case: Case) -> Iterator[Plan]:
 
 
 def _second_opinion(case: Case, findings: Findings, native: Outcome) -> Findings:
-    """Holding the branches of a search, such as bisection, changes its derivative. So let a suspect search freely."""
-    balance = findings.balance
+    """Holding the branches inside a custom ``Function`` can itself make a right backward look wrong.
+
+    On a tie the backward may choose another subgradient than the forward's operators would. And a search such as
+    bisection has another derivative once its decisions are fixed, which only large steps in its own dtype reveal.
+    """
+    balance, replay = findings.balance, case.replay
     if not findings.broken or balance is None or findings.plan.all_islands:
         return findings
     calls = [balance.ledger.graph.calls[index] for leak in balance.leaks for index in leak.account.calls]
-    if not case.replay.peers.any(any(call.branches for call in calls)):
-        return findings
+    branches = max(replay.peers.gather(max((call.branches for call in calls), default=0)))
+    if branches and not _clearly_wrong(case, free := replace(findings.plan, free_in_kernels=True)):
+        return _audit(case, free, native)
+    if branches >= SEARCH and not _clearly_wrong(case, islands := replace(findings.plan, all_islands=True)):
+        with suppress(Inconclusive):
+            second = _audit(case, islands, native)
+            return second if set(findings.broken) <= set(second.resolution) else findings
+    return findings
+
+
+def _clearly_wrong(case: Case, plan: Plan) -> bool:
     try:
-        free = _audit(case, replace(findings.plan, all_islands=True), native)
-    except (ReplayError, Inconclusive):
-        return findings
-    seen = all(
-        free.resolution.get(name, 1.0) < gap.distance.distance
-        for name, gap in findings.broken.items()
-        if gap.distance.distance > TARGET
-    )
-    return free if seen and not free.broken else findings
+        if case.memory.has_surrogates:
+            ledger = Ledger(case.replay, plan, case.excuses)
+            gauge, gradients = cast(Gauge, ledger), ledger.gradients
+        else:
+            gauge, gradients = LossGauge(case.replay, plan), case.replay.run(replace(plan, backward=True)).gradients
+        profile = Profile(case.replay, {name: gradients[name] for name in case.names})
+        return survey(gauge, profile, quick=False).objection is not None
+    except ReplayError:
+        return True
 
 
 def _audit(case: Case, plan: Plan, native: Outcome) -> Findings:
     replay = case.replay
+    plan = replace(plan, held=frozenset())
     reference = replay.run(replace(plan, backward=True))
     gradients = {name: reference.gradients[name] for name in case.names}
     profile = Profile(replay, gradients)
     if not all(norm < float("inf") for norm in profile.norm.values()):
         raise Inconclusive("the gradient is not finite when the step is repeated in a wider dtype.")
-    comparison = _compare(case, plan, reference, profile)
+    comparison = compare(case, plan, reference.loss, profile)
     findings = check_rule(case, plan, gradients)
     differing = comparison.differing()
     if differing and findings.broken:
@@ -97,40 +104,13 @@ def _audit(case: Case, plan: Plan, native: Outcome) -> Findings:
     return findings
 
 
-def _compare(case: Case, plan: Plan, reference: Outcome, profile: Profile) -> Comparison:
-    replay = case.replay
-    coarse = replay.peers.any(is_coarse(replay.recording.epsilon))
-    gaps = exact_gaps(case.backprop.gradients, profile.gradients, replay.peers)
-    close = CLOSE_IN_16_BITS if coarse else TOLERANCE
-    plain = Comparison(gaps, {name: close * gap.true for name, gap in gaps.items()})
-    null = {name for name in case.memory.null if name in gaps and gaps[name].size < close * profile.typical(name)}
-    if all(name in null and profile.is_quiet(name) for name in plain.differing()):
-        return Comparison(gaps, {name: max(plain.allowance[name], gap.size) for name, gap in gaps.items()})
-
-    rounding = measure_rounding(replay, plan, reference, profile.gradients, samples=3, free_branches=not case.bit_exact)
-    allowance = {}
-    for name, gap in gaps.items():
-        noise = rounding.gradients[name]
-        margin = (3 + 12 / profile.count[name] ** 0.5) if coarse else 30  # few entries give a rough estimate
-        allowance[name] = max(plain.allowance[name], margin * noise)
-        if gap.true <= 3 * noise:  # a true zero, where rounding errors cannot be told from their imitation
-            allowance[name] = max(10 * allowance[name], close * profile.typical(name))
-    comparison = Comparison(gaps, allowance)
-    drift = abs(reference.loss - replay.recording.loss)
-    unfaithful = not drift <= 10 * rounding.loss + 4 * replay.recording.epsilon * abs(reference.loss)
-    if comparison.differing() and replay.peers.any(unfaithful):
-        raise Inconclusive(f"the loss changes by {drift:.1e} in a wider dtype, which is more than rounding explains.")
-    return comparison
-
-
 def _combine(case: Case, findings: Findings, comparison: Comparison, profile: Profile) -> None:
     """The real gradient is the reference's up to rounding, so the verdict on the rule is the verdict on it."""
     if findings.broken:
         return
     coarse = case.replay.peers.any(is_coarse(case.replay.recording.epsilon))
     for name in list(findings.resolution):
-        gap = comparison.gaps[name]
-        smallest = (comparison.allowance[name] + gap.size) / gap.true if gap.true else 1.0
+        smallest = comparison.smallest_fault(name)
         if smallest <= (TARGET_16_BIT if coarse else TARGET):
             findings.resolution[name] = max(findings.resolution[name], smallest)
         else:
@@ -179,13 +159,13 @@ def _blame_real_step(case: Case, findings: Findings, comparison: Comparison, nat
         raise Inconclusive("the gradient differs only in tensors that finite differences could not resolve.")
     findings.fault = "precision" if in_replay_too else "run"
     findings.subject, findings.truth = case.backprop.gradients, truth
-    findings.broken = {name: replace(comparison.gaps[name], error=comparison.allowance[name] / 3) for name in differing}
+    findings.broken = {
+        name: replace(comparison.gaps[name], error=comparison.length_allowance[name] / 3) for name in differing
+    }
     findings.distances = {name: comparison.gaps[name].distance.distance for name in [*findings.resolution, *differing]}
     for name in findings.distances:
-        true = comparison.gaps[name].true
-        findings.resolution[name] = max(
-            findings.resolution.get(name, 0.0), min(1.0, comparison.allowance[name] / true) if true else 0.0
-        )
+        smallest = min(1.0, comparison.length_allowance[name] / (comparison.gaps[name].true or 1.0))
+        findings.resolution[name] = max(findings.resolution.get(name, 0.0), smallest)
 
 
 def _rule_out_kink(case: Case, plan: Plan, comparison: Comparison, in_replay_too: list[str]) -> None:

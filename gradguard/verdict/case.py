@@ -33,16 +33,19 @@ class Policy:
     cuts_fail: bool = False
     optimized: Collection[str] | None = None
     """The parameters for which getting no gradient at all is a fault. None means all."""
+    exhaustive: bool = False
 
 
 @dataclass
 class Memory:
-    """What earlier checks learnt about this model. It saves work, and never decides a verdict."""
+    """What earlier checks learnt about this model. It saves work, and no failure rests on it."""
 
     cuts: dict[Site, tuple[Cut, Gap]] = field(default_factory=dict)
     """Cuts that change the gradient, and so are held from the start."""
     null: set[str] = field(default_factory=set)
     """Tensors whose gradient is rounding noise around a true zero."""
+    rounding: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """How far rounding last moved each gradient, as a whole and in length, relative to its size."""
     has_surrogates: bool = False
     must_copy: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     """Large tensors and arrays that the step overwrites after reading them."""

@@ -42,7 +42,7 @@ def check_compiled(case: Case) -> Findings:
         findings.fault = "run"
     findings.unexercised += eager.unexercised
     if not findings.broken:
-        findings.plan, findings.gauge, findings.subject = eager.plan, eager.gauge, gradients
+        findings.plan, findings.gauge, findings.subject = eager.plan, eager.gauge, eager.subject
     return findings
 
 

@@ -13,10 +13,7 @@ from gradguard.replay.replay import ReplayError
 from gradguard.step.capture import Gradients
 from gradguard.verdict.case import TOLERANCE, Case, Findings, is_coarse
 from gradguard.verdict.screen import agreement, require_coverage
-from gradguard.verdict.survey import Sweep, survey, target_of
-
-MOST_GROUPS = 48
-"""Where the true gradient must be estimated, at most this many groups of tensors are measured separately."""
+from gradguard.verdict.survey import Sweep, in_groups, survey, target_of
 
 
 def check_rule(case: Case, plan: Plan, gradients: Gradients) -> Findings:
@@ -109,7 +106,7 @@ def _repaired(case: Case, gauge: Gauge, balance: Balance) -> Gradients | None:
         else:
             gradients = replay.run(replace(plan, backward=True)).gradients
         truth = {name: gradients[name] for name in case.names}
-        return truth if survey(gauge, Profile(replay, truth), quick=True).objection is None else None
+        return truth if survey(gauge, Profile(replay, truth), quick=gauge.exact).objection is None else None
     except ReplayError:
         return None
 
@@ -126,8 +123,7 @@ def _estimated(
         if behind and rest and (result := survey(gauge, Profile(case.replay, rest), quick=False)).objection is None:
             suspects, cleared = [name for name in suspects if name in behind], result.resolution
 
-    size = -(-len(suspects) // MOST_GROUPS) or 1
-    groups = [suspects[start : start + size] for start in range(0, len(suspects), size)]
+    groups = in_groups(suspects)
     sharp = gauge.exact and objection.noise < TOLERANCE / 100
     points: Points = 2 if sharp else 4
     directions = max(2 if sharp else 4, min(12, 64 // max(len(groups), 1)))

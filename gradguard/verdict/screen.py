@@ -1,4 +1,4 @@
-"""The fast path: compare the real gradient directly with float64 differences along two directions."""
+"""The fast path: compare the real gradient directly with float64 differences along a direction or two."""
 
 from collections.abc import Collection
 
@@ -41,9 +41,11 @@ def screen(case: Case) -> Findings | None:
 
 def agreement(gauge: Gauge, profile: Profile, result: Survey) -> Findings:
     """The misfit sums the relative errors of all tensors, so half of it estimates the worst distance from above."""
-    misfit, noise = result.first.misfit, result.first.noise
+    worst = result.worst or result.first
+    misfit, noise = worst.misfit, worst.noise
     unexercised = [name for name in profile.gradients if name not in result.resolution and profile.is_quiet(name)]
     findings = Findings(gauge.plan, result.resolution, misfit / 2, max(misfit / 4, noise / 2), unexercised, gauge)
+    findings.subject = profile.gradients
     require_coverage(findings, profile.gradients)
     if not result.resolution and not result.first.agrees:
         raise Inconclusive("no sampled tensor has a gradient, and the loss is too noisy to confirm that none is due.")

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import inf, isfinite
+from statistics import median
 
 from gradguard.probes.gaps import rms
 from gradguard.probes.gauges import Gauge, Points
@@ -10,7 +11,11 @@ from gradguard.probes.profile import Profile, Scaling
 from gradguard.verdict.case import TARGET, TARGET_16_BIT, TOLERANCE, is_coarse
 
 AGREEMENT = 3e-4
-"""A misfit below this needs no error bar. Two directions hide a 1% fault under it about once in a thousand checks."""
+"""A misfit below this along two directions needs no error bar. It hides a 1% fault once in a thousand checks."""
+AT_FIRST_SIGHT = 5e-5
+"""Below this, one direction is enough. That hides a 1% fault four times in a thousand."""
+MOST_GROUPS = 48
+"""Where tensors must be measured apart, at most this many groups of them are."""
 LATER_CAP = 1e-2
 """Tensors with small gradients get further rounds of their own, in which they may move this share of their size."""
 
@@ -27,7 +32,7 @@ class Sweep:
 
     @property
     def agrees(self) -> bool:
-        return self.misfit <= AGREEMENT
+        return self.misfit <= AGREEMENT and self.noise <= AGREEMENT
 
     @property
     def disagrees(self) -> bool:
@@ -37,6 +42,11 @@ class Sweep:
     def resolution(self) -> float:
         return TOLERANCE if self.agrees else max(TOLERANCE, 3 * self.misfit, 3 * self.noise)
 
+    @property
+    def overall(self) -> float:
+        """The resolution for a typical tensor."""
+        return self.resolution / (median([w for w in self.scaling.weights.values() if w] or [1.0]))
+
 
 @dataclass
 class Survey:
@@ -44,37 +54,53 @@ class Survey:
     resolution: dict[str, float] = field(default_factory=dict)
     objection: Sweep | None = None
     """The sweep that disagreed, if one did."""
+    worst: Sweep | None = None
+    """Of the sweeps that resolved a tensor."""
     null: list[str] = field(default_factory=list)
     only_aligned: bool = False
+
+    def take(self, sweep: Sweep, target: float) -> None:
+        if sweep.disagrees:
+            self.objection = sweep
+        elif seen := {
+            n: sweep.resolution / w for n, w in sweep.scaling.weights.items() if sweep.resolution <= target * w
+        }:
+            self.resolution.update(seen)
+            self.worst = max(self.worst or sweep, sweep, key=lambda other: other.misfit)
+            self.only_aligned |= sweep.scaling.aligned
 
 
 def target_of(gauge: Gauge) -> float:
     return TARGET_16_BIT if is_coarse(max(gauge.epsilon, gauge.island_epsilon)) else TARGET
 
 
+def in_groups(names: list[str]) -> list[list[str]]:
+    size = -(-len(names) // MOST_GROUPS) or 1
+    return [names[start : start + size] for start in range(0, len(names), size)]
+
+
 def survey(gauge: Gauge, profile: Profile, *, quick: bool, null: Collection[str] = ()) -> Survey:
     """With ``quick``, any misfit is an objection, and no replays are spent on telling it from noise."""
     names, target = list(profile.gradients), target_of(gauge)
-    result: Survey | None = None
-    pending, aligned = names, False
-    for _ in range(6):
-        first = result is None
-        sweep = _sweep(gauge, profile, pending, first=first, quick=quick, aligned=aligned)
-        result = result or Survey(sweep)
-        if not first and sweep.slope < 0.01 * sweep.misfit and all(map(profile.is_quiet, pending)):
-            result.null = pending  # the loss ignores them, so their gradients are rounding noise
-            break
-        if sweep.disagrees:
-            result.objection = sweep
-            break
-        seen = {n: sweep.resolution / w for n, w in sweep.scaling.weights.items() if sweep.resolution <= target * w}
-        result.resolution.update(seen)
-        result.only_aligned |= aligned and bool(seen)
-        pending = [n for n in pending if n not in seen and _worth_another_round(gauge, profile, n, null)]
-        if not pending or (not seen and (aligned or gauge.exact) and not first):
-            break
-        aligned = aligned or (not gauge.exact and not sweep.agrees and (not seen or not first))
-    assert result is not None
+    result = Survey(_sweep(gauge, profile, names, first=True, quick=quick))
+    result.take(result.first, target)
+
+    def pending() -> list[str]:
+        rest = [] if result.objection else [name for name in names if name not in result.resolution]
+        return [name for name in rest if _worth_another_round(gauge, profile, name, null)]
+
+    if (small := pending()) and gauge.wide and result.first.resolution <= target:
+        sweep = _sweep(gauge, profile, small, quick=quick)
+        if sweep.slope < 0.01 * sweep.misfit and all(map(profile.is_quiet, small)):
+            result.null = small  # the loss ignores them, so their gradients are rounding noise
+            return result
+        result.take(sweep, target)
+    if not gauge.exact and not quick:
+        # Along the gradient a small step changes the loss much more, and more cleanly still for a few tensors at a time.
+        for split in (lambda loud: [loud] if len(loud) > 1 else []), in_groups:
+            for group in split([name for name in pending() if not profile.is_quiet(name)]):
+                if not result.objection:
+                    result.take(_sweep(gauge, profile, group, aligned=True), target)
     return result
 
 
@@ -90,7 +116,9 @@ def _worth_another_round(gauge: Gauge, profile: Profile, name: str, null: Collec
     )
 
 
-def _sweep(gauge: Gauge, profile: Profile, names: list[str], *, first: bool, quick: bool, aligned: bool) -> Sweep:
+def _sweep(
+    gauge: Gauge, profile: Profile, names: list[str], *, first: bool = False, quick: bool = False, aligned: bool = False
+) -> Sweep:
     change = gauge.change(profile, names, aligned=aligned)
     cap = gauge.cap if first else max(gauge.cap, LATER_CAP)
 
@@ -102,12 +130,12 @@ def _sweep(gauge: Gauge, profile: Profile, names: list[str], *, first: bool, qui
         sweep = attempt((1, 1), 1 if first else 2, 2)
         if sweep.agrees or quick:
             return sweep
-    sweeps = []
+    sweeps, directions = [], min(len(names), 3) if aligned else 2 if gauge.exact else 3
     for setting in gauge.ladder:
-        sweeps.append(attempt(setting, 4, 2 if gauge.exact else 4))
-        if sweeps[-1].disagrees or sweeps[-1].resolution <= target_of(gauge) / 2:
+        sweeps.append(attempt(setting, 4, directions))
+        if sweeps[-1].disagrees or sweeps[-1].overall <= target_of(gauge):
             return sweeps[-1]
-    return min(sweeps, key=lambda sweep: sweep.resolution / (rms(sweep.scaling.weights.values()) or 1))
+    return min(sweeps, key=lambda sweep: sweep.overall)
 
 
 def _read(
@@ -122,6 +150,10 @@ def _read(
         slopes.append(reading.slope / scaling.change)
         if points < 4 and not abs(misfits[-1]) <= AGREEMENT * directions**0.5:
             break  # agreement is already out of reach
+        if points < 4 and abs(misfits[0]) <= AT_FIRST_SIGHT:
+            break
+    if points == 4 and rms(misfits) <= AT_FIRST_SIGHT and gauge.exact:
+        errors = [0.0]  # on a kink the error bar is wide, but agreement this close is no accident
     if not all(map(isfinite, misfits + errors)):
         return Sweep(1e30 if points < 4 else inf, 0.0 if points < 4 else inf, inf, scaling, setting)
     return Sweep(rms(misfits), rms(errors), rms(slopes), scaling, setting)

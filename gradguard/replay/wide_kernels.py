@@ -1,0 +1,55 @@
+"""Float64 versions of operators whose own are missing or needlessly slow. Each returns None to decline a call."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+SMALL_IMAGE = 256
+"""Output pixels. Below this the CPU's float64 convolution, one product per example, is bound by reading the weights."""
+
+
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """The product of a mixture of experts. ``offs`` ends each group along the dimension that is not batched."""
+    if a.dtype != torch.float64 or bias is not None:
+        return None
+    if offs is None:
+        return a @ b
+    spans = [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
+    if a.dim() == b.dim():
+        return torch.stack([a[:, span] @ b[span] for span in spans])
+    result = a.new_zeros(a.shape[-2], b.shape[-1])
+    for group, span in enumerate(spans):
+        if a.dim() == 2:
+            result[span] = a[span] @ b[group]
+        else:
+            result[:, span] = a[group] @ b[:, span]
+    return result
+
+
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    _: Any,
+    groups: int,
+) -> Any:
+    plain = x.dim() == 4 and groups == 1 and not transposed and len(stride) == len(padding) == len(dilation) == 2
+    if not (plain and x.is_cpu and x.dtype == torch.float64 and x.is_contiguous() and weight.is_contiguous()):
+        return None
+    if x.shape[2] * x.shape[3] > SMALL_IMAGE * stride[0] * stride[1] or tuple(dilation) != (1, 1):
+        return None
+    padded = F.pad(x, (padding[1], padding[1], padding[0], padding[0]))
+    windows = padded.unfold(2, weight.shape[2], stride[0]).unfold(3, weight.shape[3], stride[1])
+    result = F.linear(windows.permute(0, 2, 3, 1, 4, 5).flatten(3), weight.flatten(1), bias)
+    return result.permute(0, 3, 1, 2).contiguous()
+
+
+WIDE_KERNELS: dict[str, Callable[..., Any]] = {"_grouped_mm": _grouped_mm, "convolution": _convolution}

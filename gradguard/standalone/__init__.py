@@ -1,0 +1,1 @@
+"""Checks for unit tests and plain PyTorch loops. None of them imports Lightning."""
