@@ -29,7 +29,9 @@ class OnePercentOff(torch.autograd.Function):
 
 
 def spoiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *inputs: tree_map_only(torch.Tensor, lambda t: OnePercentOff.apply(t) if t.requires_grad else t, fn(*inputs))
+    return lambda *inputs: tree_map_only(
+        torch.Tensor, lambda t: OnePercentOff.apply(t) if t.requires_grad else t, fn(*inputs)
+    )
 
 
 def as_function(op: Any, sample: Any) -> tuple[Callable[..., Any], list[torch.Tensor]]:
@@ -79,7 +81,10 @@ def main() -> None:
         worst, _, inputs = min(results, key=lambda result: ("fail", "inconclusive", "pass").index(result[0].verdict))
         correct[worst.verdict] += 1
         if not worst:
-            print(f"{op.full_name} on {[tuple(x.shape) for x in inputs]}: {' '.join(str(worst).split())[:300]}", flush=True)
+            print(
+                f"{op.full_name} on {[tuple(x.shape) for x in inputs]}: {' '.join(str(worst).split())[:300]}",
+                flush=True,
+            )
         for _, fn, inputs in [result for result in results if result[0] and result[0].checked][-1:]:
             report = gradguard.check_function(spoiled(fn), *inputs)
             faulty[report.verdict == "fail"] += 1

@@ -17,7 +17,7 @@ from torch.utils import _python_dispatch, _pytree
 DispatchMode = _python_dispatch.TorchDispatchMode
 ModuleHookFunction = _functions.BackwardHookFunction
 without_function_modes = torch._C.DisableTorchFunction
-with_function_modes = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+with_function_modes = torch._C._EnableTorchFunction
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
@@ -43,7 +43,7 @@ def version(tensor: Tensor) -> int:
 def set_version(tensor: Tensor, value: int) -> None:
     """Rewind the counter by which a live graph notices that a saved tensor was written."""
     if version(tensor) != value:
-        torch._C._autograd._unsafe_set_version_counter([tensor], [value])
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (value,))
 
 
 def next_node_number() -> int:

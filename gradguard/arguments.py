@@ -1,11 +1,15 @@
 """Errors for wrong options, shared by the callback and the stand-alone checks."""
 
-from collections.abc import Collection, Iterable
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, ParamSpec
 
 from torch import nn
+
+P = ParamSpec("P")
 
 
 def listed(value: Any) -> tuple[Any, ...]:
@@ -17,6 +21,21 @@ def listed(value: Any) -> tuple[Any, ...]:
 
 def matches(name: str, glob: str) -> bool:
     return name == glob or fnmatchcase(name, glob)
+
+
+def suggesting_options(function: Callable[P, None]) -> Callable[P, None]:
+    """Answer a misspelt keyword with the closest one."""
+    known = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> None:
+        for name in kwargs.keys() - known:
+            raise TypeError(
+                f"there is no option {name!r}. Did you mean {get_close_matches(name, known[1:], 1, 0)[0]!r}?"
+            )
+        function(*args, **kwargs)
+
+    return checked
 
 
 def require_choice(option: str, value: Any, choices: Collection[str]) -> None:

@@ -24,6 +24,10 @@ class Inconclusive(Exception):
     """Ends a check without a verdict. The message gives the reason and the remedy. Never reaches the user."""
 
 
+class TooFaint(Inconclusive):
+    """The differences were clean, and the gradients too small for them. No coarser reference will do better."""
+
+
 class TryAgain(Inconclusive):
     """This step could not be checked, but the next one can, with what has been learnt."""
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _WITHOUT_FLOAT64 = {"mps", "xla"}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COMPLEX = {torch.float64: torch.complex128, torch.float32: torch.complex64}
 _INEXACT = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 EPSILON = {dtype: torch.finfo(dtype).eps for dtype in _INEXACT}
@@ -87,11 +88,13 @@ def norms(tensors: Iterable[Tensor]) -> list[float]:
 def same_bits(first: Tensor, second: Tensor) -> bool:
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
-    if first.dtype not in EPSILON:
-        return torch.equal(first, second)
-    return torch.equal(
-        *(t.resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8) for t in (first, second))
-    )
+    return torch.equal(_bits(first), _bits(second))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.resolve_neg().view(_INTEGERS[tensor.element_size()]) if tensor.is_floating_point() else tensor
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:

@@ -1,6 +1,6 @@
 """The Lightning callback. No other part of gradguard imports Lightning."""
 
 from gradguard.callbacks.guard import GradGuard
-from gradguard.callbacks.recheck import recheck
+from gradguard.callbacks.restage import recheck
 
 __all__ = ["GradGuard", "recheck"]

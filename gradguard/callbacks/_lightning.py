@@ -42,6 +42,13 @@ def package_of(module: Any) -> ModuleType | None:
     return next((package for package in PACKAGES if isinstance(module, package.LightningModule)), None)
 
 
+def tensorboard_writers(trainer: Any) -> list[Any]:
+    loggers: list[Any] = [
+        logger for logger in trainer.loggers if isinstance(logger, classes("loggers.TensorBoardLogger"))
+    ]
+    return [logger.experiment for logger in loggers]
+
+
 def batch_number(trainer: Any) -> int:
     """Training batches before this one, across epochs and resumes."""
     return int(trainer.fit_loop.epoch_loop.total_batch_idx)

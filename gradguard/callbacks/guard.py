@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from gradguard.arguments import listed
+from gradguard.arguments import listed, suggesting_options
 from gradguard.callbacks import _lightning
 from gradguard.callbacks.fit import Fit
 from gradguard.callbacks.options import Options
@@ -40,6 +40,7 @@ class GradGuard(_lightning.Callback):
         loss_fn: ``loss_fn(module, batch)`` gives the loss to check, for a ``training_step`` that cannot run again.
     """
 
+    @suggesting_options
     def __init__(
         self,
         *,

@@ -128,18 +128,15 @@ class Reporter:
                 logger.log_metrics(scalars(report, coverage, overhead), step=report.step)
         with self._sparing_the_run("writing to TensorBoard"):
             if self._board is None:
-                boards = _lightning.classes("loggers.TensorBoardLogger")
-                self._board = Board(
-                    [lg.experiment for lg in self._trainer.loggers if isinstance(lg, boards)], self._names
-                )
+                self._board = Board(_lightning.tensorboard_writers(self._trainer), self._names)
             self._board.add(report)
             if as_text:
                 self._board.announce(report)
         for logger in self._trainer.loggers if report.verdict == "fail" else ():
             with self._sparing_the_run(f"flushing {type(logger).__name__}"):
                 logger.save()
-                if isinstance(logger, _lightning.classes("loggers.TensorBoardLogger")):
-                    logger.experiment.flush()  # type: ignore[attr-defined]
+                for writer in _lightning.tensorboard_writers(self._trainer):
+                    writer.flush()
 
     @contextmanager
     def _sparing_the_run(self, doing: str) -> Iterator[None]:

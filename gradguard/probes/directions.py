@@ -50,7 +50,7 @@ class Noise:
 
 class RandomPart:
     def __init__(self, noise: Noise, step: float) -> None:
-        self._noise, self._step = noise, step
+        self._noise, self.step = noise, step
         self._across, self._down = noise.choices.randrange(POOL), noise.choices.randrange(POOL)
 
     def add_to(self, entries: Tensor, multiple: float) -> None:
@@ -60,9 +60,9 @@ class RandomPart:
                 self._noise.window(self._down, rows, entries),
                 self._noise.window(self._across, WIDTH, entries),
             )
-            entries[: rows * WIDTH].view(rows, WIDTH).addr_(down, across, alpha=multiple * self._step)
+            entries[: rows * WIDTH].view(rows, WIDTH).addr_(down, across, alpha=multiple * self.step)
             entries = entries[rows * WIDTH :]
-        entries.add_(self._noise.window(self._across, rest, entries), alpha=multiple * self._step)
+        entries.add_(self._noise.window(self._across, rest, entries), alpha=multiple * self.step)
 
     def dot(self, entries: Tensor) -> Tensor:
         # No matrix products here: they may be rounded to TF32.
@@ -73,7 +73,7 @@ class RandomPart:
             blocks = entries[: rows * WIDTH].view(rows, WIDTH).split(256)
             sums = torch.cat([(block * across).sum(1) for block in blocks])
             total = total + torch.dot(sums, self._noise.window(self._down, rows, entries))
-        return total * self._step
+        return total * self.step
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,8 @@ class EntryPart:
 class Direction:
     parts: Mapping[str, Part]
     multiple: float = 1.0
+    known: tuple[Gradients, float] | None = None
+    """An inner product that was worked out while the direction was drawn."""
 
     def times(self, multiple: float) -> "Direction":
         return Direction(self.parts, multiple)
@@ -124,5 +126,7 @@ class Direction:
 
     def dot(self, gradients: Gradients) -> float:
         """This process's part of the inner product."""
+        if self.known is not None and self.known[0] is gradients:
+            return self.known[1]
         present = [(part, g) for name, part in self.parts.items() if (g := gradients.get(name)) is not None]
         return sum(to_floats(part.dot(real_entries(gradient)) for part, gradient in present))

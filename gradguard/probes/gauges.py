@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from math import isfinite
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
@@ -65,6 +66,12 @@ class Gauge(ABC):
         return self.wide and self.island_epsilon <= self.epsilon
 
     @property
+    def digit(self) -> float:
+        """The smallest change that the loss can show."""
+        last = min(self.epsilon, self.replay.recording.loss_epsilon) * abs(self.loss)
+        return max(last, self.replay.loss_noise.get(self.plan.dtype, 0.0))
+
+    @property
     def cap(self) -> float:
         return 1e-4 if self.wide else 3e-2
 
@@ -78,9 +85,8 @@ class Gauge(ABC):
     def change(self, profile: Profile, names: Collection[str], *, aligned: bool = False) -> float:
         """A change in the loss that stands well clear of its rounding, and no larger than it need be."""
         reaches = profile.reaches(names, aligned=aligned) or [0.0]
-        digit = min(self.epsilon, self.replay.recording.loss_epsilon) * abs(self.loss)
         rounding = (
-            max(digit, self.epsilon * max(profile.reaches(profile.gradients), default=0))
+            max(self.digit, self.epsilon * max(profile.reaches(profile.gradients), default=0))
             or self.epsilon * self.replay.scale
         )
         if self.wide:
@@ -90,8 +96,7 @@ class Gauge(ABC):
     def _differentiate(self, at: Callable[[float], float], points: Points) -> Reading:
         """Two readings may agree by luck, but none is finer than the last digit of the loss."""
         slope, error = differentiate(at, self.loss, points)
-        digit = min(self.epsilon, self.replay.recording.loss_epsilon) * abs(self.loss)
-        return Reading(slope, max(error, digit / 2) if points == 4 else error)
+        return Reading(slope, max(error, self.digit / 2) if points == 4 else error)
 
     def predict(self, direction: Direction, profile: Profile) -> float:
         return self.replay.peers.sum([direction.dot(profile.gradients)])[0]
@@ -112,6 +117,13 @@ class LossGauge(Gauge):
             outcome = replay.run(self.plan, Cursor(self._tape, recording=True))
         self.loss = self._total(outcome.loss)
         self.island_epsilon = max(replay.peers.gather(outcome.island_epsilon))
+
+    def measure_noise(self) -> None:
+        """A loss that is a small difference of large terms has fewer good digits than its size suggests."""
+        plans = [replace(self.plan, rounding_seed=seed, round_finely=True) for seed in range(2)]
+        losses = [self._total(self.replay.run(plan, Cursor(self._tape, recording=False)).loss) for plan in plans]
+        noise = max(abs(loss - self.loss) for loss in losses) / 4  # the imitation rounds twice, and exact values too
+        self.replay.loss_noise[self.plan.dtype] = noise if self.exact and isfinite(noise) else 0.0
 
     def _total(self, loss: float) -> float:
         return self.replay.peers.sum([loss * self.replay.scale])[0]

@@ -7,10 +7,11 @@ from statistics import median
 from gradguard.probes.directions import AlignedPart, Direction, Noise, Part, RandomPart
 from gradguard.replay.replay import Replay
 from gradguard.step.capture import Gradients
-from gradguard.tensors import norms
+from gradguard.tensors import norms, real_entries, to_floats
 
 QUIET = 1e-3
 """A gradient whose entries are smaller than this share of the typical ones may be nothing but rounding noise."""
+LEAST_OVERLAP, REDRAWS, NEIGHBOURS = 0.1, 3, 8
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,14 @@ class Profile:
         self.count, self.size = replay.weight_sizes(names)
         entries = [self.norm[name] / self.count[name] ** 0.5 for name in names if self.norm[name] > 0]
         self._typical = median(entries) if entries else 0.0
+        self._largest = max(self.norm.values(), default=0.0)  # in case most gradients are noise
 
     def typical(self, name: str) -> float:
         """The norm that this tensor's gradient would have if its entries were of the typical size."""
-        return float(self._typical * self.count[name] ** 0.5)
+        return float(max(self._typical * self.count[name] ** 0.5, QUIET * self._largest))
 
     def is_quiet(self, name: str) -> bool:
-        return self.norm[name] <= QUIET * self.typical(name)
+        return bool(self.norm[name] <= QUIET * self.typical(name))
 
     def reaches(self, names: Iterable[str], *, aligned: bool = False) -> list[float]:
         """How much the loss changes when each tensor moves by its own size."""
@@ -69,11 +71,31 @@ class Profile:
     def direction(self, scaling: Scaling, *, signed: bool = True) -> Direction:
         """A fresh direction. Aligned ones get a random sign per tensor, so that faults do not cancel."""
         noise = Noise(self._replay.next_seed())
+        if not scaling.aligned:
+            return self._random_direction(scaling, noise)
         parts: dict[str, Part] = {}
         for name, step in scaling.steps.items():
-            if not scaling.aligned:
-                parts[name] = RandomPart(noise, step)
-            elif (gradient := self.gradients[name]) is not None:
+            if (gradient := self.gradients[name]) is not None:
                 sign = noise.choices.choice((-1, 1)) if signed and self._replay.peers.size == 1 else 1
                 parts[name] = AlignedPart(gradient, self.norm[name], sign * step)
         return Direction(parts)
+
+    def _random_direction(self, scaling: Scaling, noise: Noise) -> Direction:
+        """Random, except that no gradient lies nearly at right angles to it, and that neighbours pull the same way.
+
+        So a gradient of the wrong size always shows, and the errors of one layer's tensors add up.
+        """
+        parts = {name: RandomPart(noise, step) for name, step in scaling.steps.items()}
+        pending = {name: g for name in parts if (g := self.gradients[name]) is not None}
+        dots: dict[str, float] = {}
+        for redraws_left in range(REDRAWS, -1, -1):
+            found = to_floats(parts[name].dot(real_entries(gradient)) for name, gradient in pending.items())
+            dots.update(zip(pending, found, strict=True))
+            pending = {n: g for n, g in pending.items() if abs(dots[n]) < LEAST_OVERLAP * parts[n].step * self.norm[n]}
+            if redraws_left:
+                parts.update({name: RandomPart(noise, parts[name].step) for name in pending})
+        signs = [noise.choices.choice((-1, 1)) for _ in range(0, len(dots), NEIGHBOURS)]
+        for position, (name, dot) in enumerate(dots.items()):
+            if dot * signs[position // NEIGHBOURS] < 0:
+                parts[name].step, dots[name] = -parts[name].step, -dot
+        return Direction(parts, known=(self.gradients, sum(dots.values())))

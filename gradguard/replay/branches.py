@@ -113,7 +113,7 @@ def _embedding(
     return torch.where((ids == padding).unsqueeze(-1), rows, found)
 
 
-_POSITIVE = {
+_POSITIVE: dict[str, Callable[..., Any]] = {
     "relu": lambda on, x: torch.where(on, x, 0),
     "leaky_relu": lambda on, x, slope=0.01: torch.where(on, x, x * slope),
     "_prelu_kernel": lambda on, x, weight: torch.where(on, x, x * weight),

@@ -40,6 +40,7 @@ _METADATA = frozenset(
 )
 _RAW_MEMORY = frozenset(_methods("data_ptr numpy untyped_storage tolist __array__ __dlpack__"))
 _NEEDS_GRAD = frozenset([*_methods("register_hook retain_grad backward"), torch.autograd.grad, torch.autograd.backward])
+_FROM_NUMBERS = frozenset([torch.tensor, torch.as_tensor, Tensor.new_tensor])
 _DTYPE, _SET_DATA = Tensor.dtype.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -77,6 +78,8 @@ class CallMode(TorchFunctionMode):
         run = partial(self._run_promoted, func) if self._wider else func
         if func == _SET_DATA:
             run = self._set_data
+        elif func in _FROM_NUMBERS and self._wider:
+            run = partial(self._from_numbers, func)
         elif func is F.scaled_dot_product_attention:
             run = partial(self._kernel, func, run)
         elif func is Tensor.register_hook and hook_site(context, args[1]) in self._plan.repaired:
@@ -157,6 +160,16 @@ class CallMode(TorchFunctionMode):
         with _torch.unobserved():
             kernel = KernelCall(func.__name__, dtypes, None, GlobalGenerators(self._context.devices, host=False))
         return Island(self._context, kernel, func, (args, kwargs))()
+
+    def _from_numbers(self, func: Run, /, *args: Any, **kwargs: Any) -> Any:
+        """Python's numbers may come from ``.item()``, and would lose a shift on their way through float32."""
+        result = func(*args, **kwargs)
+        rounded = result.dtype == self._plan.dtype and not result.requires_grad
+        return (
+            func(*args, **{**kwargs, "dtype": result.dtype})
+            if rounded and len(args) == 1 + (func is Tensor.new_tensor)
+            else result
+        )
 
     def _set_data(self, tensor: Tensor, values: Tensor) -> None:
         if hasattr(tensor, "_gradguard_source") and tensor.shape == values.shape:

@@ -34,7 +34,7 @@ _COLLECTIVES = {
     for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "reduce")
     if hasattr(dist, name)
 }
-_GRAD = Tensor.grad.__get__  # type: ignore[attr-defined]
+_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _VIEWS = frozenset({"__getitem__", "__get__", "view", "reshape", "flatten", "t", "transpose", "narrow", "diagonal"})
 _WATCHED = frozenset({*_ALIASING, *_EXPORTING, *_COLLECTIVES, _GRAD, Tensor.detach_, F.gumbel_softmax})
 

@@ -238,6 +238,8 @@ class OperatorMode(_torch.DispatchMode):
             return value
         if not isinstance(form, str) and form not in EPSILON:
             return value
+        if self._plan.round_finely:  # a result that has saturated to a round number would survive the grid below
+            form, value = value.dtype, value * (1 + self._phases.choice((-1, 1)) * EPSILON[value.dtype])
         phase = self._phases.uniform(0.6, 0.95)
         moved = value * phase
         if value.is_complex():

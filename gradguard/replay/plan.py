@@ -50,6 +50,8 @@ class Plan:
     """Which activation checkpoints recompute. The others become plain calls."""
     rounding_seed: int | None = None
     """Imitate the real step's rounding, with errors that depend on this seed."""
+    round_finely: bool = False
+    """Imitate the rounding of ``dtype`` itself instead."""
     free_branches: bool = False
     free_in_kernels: bool = False
     """Hold no branch inside a custom ``Function``."""

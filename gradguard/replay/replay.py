@@ -63,6 +63,8 @@ class Replay:
         self.sources = _sources(step, rewinder)
         self.recording = Recording()
         self.keep_graph = False
+        self.loss_noise: dict[torch.dtype | None, float] = {}
+        """The rounding of the loss in each reference dtype, where it has been measured."""
         self._seeds = random.Random(seed * 4096 + self.peers.rank)
         self._sizes: dict[str, tuple[float, float]] = {}
 

@@ -135,7 +135,7 @@ def _named_parameters(parameters: Parameters, root: nn.Module) -> dict[str, Tens
         if isinstance(parameters, Tensor)
         else parameters
     )
-    named = dict(
+    named: dict[str, Any] = dict(
         item if isinstance(item, tuple) else (known.get(id(item), f"parameters[{i}]"), item)
         for i, item in enumerate(items)
     )

@@ -86,7 +86,7 @@ def gradcheck(
             raise ValueError(f"{name} must not be negative, but got {tolerance!r}")
     arguments = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
     tensors = tensors_in(arguments)
-    chosen = (
+    chosen: list[Any] = (
         [t for t in tensors if t.requires_grad] or [t for t in tensors if t.dtype in EPSILON] or tensors[:1] or [inputs]
     )
     for tensor in chosen:

@@ -136,7 +136,7 @@ def _along_directions(rule: _Rule) -> Report:
 
     point = torch.from_numpy(rule.x).to(torch.float64 if rule.epsilon < 1e-10 else torch.float32)
     report = check_function(Wrapped.apply, point.requires_grad_())
-    broken = {"x": distance for distance in report.broken.values()}
+    broken = dict(zip("x", report.broken.values(), strict=False))
     reason = f"wrong values: {report.reason}" if broken else report.reason
     return replace(
         report, reason=reason, broken=broken, checked=("x",) * len(report.checked), culprits=(), candidates=(), notes=()

@@ -80,7 +80,7 @@ def reach(roots: Iterable[tuple[str, Any]], skip: Callable[[Any], bool], seen: s
     pending: deque[tuple[Any, Any, Any, str]] = deque((value, None, None, path) for path, value in roots)
     while pending:
         value, owner, key, path = pending.popleft()
-        kind = type(value)
+        kind: Any = type(value)
         if kind not in _PLAIN_CONTAINERS and isinstance(owner, dict | list) and _is_stream_type(kind, value):
             found.streams.append(Slot(owner, key, path))
             continue
@@ -163,7 +163,8 @@ def _attributes(value: Any, path: str, found: Reach) -> Iterator[tuple[Any, Any,
         for name, item in attributes.items():
             if type(item) not in _ATOMS:
                 yield item, attributes, name, f"{path}.{name}"
-    if names := _slot_names(type(value)):
+    kind: Any = type(value)
+    if names := _slot_names(kind):
         found.slotted.append((value, names))
         yield from ((getattr(value, name, None), None, None, f"{path}.{name}") for name in names)
 

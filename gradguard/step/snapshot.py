@@ -102,7 +102,7 @@ def array_restorer(arrays: Iterable[tuple[Any, Any]]) -> Callable[[], None]:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether ``tensor`` is dense and has values of its own: not lazy, sharded, nested or a quantised wrapper."""
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(tensor):
         return False
     wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return tensor.layout == torch.strided and not (wrapper or tensor.is_meta or tensor.is_nested or tensor.is_quantized)

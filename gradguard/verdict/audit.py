@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from gradguard.errors import WAYS_OUT, Inconclusive
+from gradguard.errors import WAYS_OUT, Inconclusive, TooFaint
 from gradguard.probes.gaps import exact_gaps
 from gradguard.probes.gauges import Gauge, LossGauge
 from gradguard.probes.ledger import Ledger
@@ -33,7 +33,7 @@ def audit(case: Case) -> Findings:
         try:
             return _second_opinion(case, _audit(case, plan, native), native)
         except (ReplayError, Inconclusive) as error:
-            if case.replay.peers.any(getattr(error, "out_of_memory", False)):
+            if isinstance(error, TooFaint) or case.replay.peers.any(getattr(error, "out_of_memory", False)):
                 raise
             obstacle = obstacle or error
     assert obstacle is not None

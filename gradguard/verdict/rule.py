@@ -18,11 +18,17 @@ from gradguard.verdict.survey import Sweep, in_groups, survey, target_of
 
 def check_rule(case: Case, plan: Plan, gradients: Gradients) -> Findings:
     replay, profile = case.replay, Profile(case.replay, gradients)
+    gauge: Gauge
     if not case.memory.has_surrogates:
         # The true derivative comes first: a cut may be there to make the gradient right.
         for held in dict.fromkeys((case.known_cuts, case.all_cuts)):
-            gauge: Gauge = LossGauge(replay, replace(plan, held=held))
-            result = survey(gauge, profile, quick=gauge.exact and held != case.all_cuts)
+            gauge = differences = LossGauge(replay, replace(plan, held=held))
+            result = survey(gauge, profile, quick=gauge.exact)
+            if result.objection is None:
+                return agreement(gauge, profile, result)
+        if differences.exact:
+            differences.measure_noise()
+            result = survey(gauge, profile, quick=False)
             if result.objection is None:
                 return agreement(gauge, profile, result)
         if findings := _with_one_cut_free(case, plan, profile):

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import torch
 
-from gradguard.errors import Inconclusive
+from gradguard.errors import Inconclusive, TooFaint
 from gradguard.probes.gauges import Gauge, LossGauge
 from gradguard.probes.profile import Profile
 from gradguard.replay.plan import Plan
@@ -43,10 +43,12 @@ def agreement(gauge: Gauge, profile: Profile, result: Survey) -> Findings:
     """The misfit sums the relative errors of all tensors, so half of it estimates the worst distance from above."""
     worst = result.worst or result.first
     misfit, noise = worst.misfit, worst.noise
-    unexercised = [name for name in profile.gradients if name not in result.resolution and profile.is_quiet(name)]
+    unexercised = [
+        name for name in profile.gradients if name not in result.resolution and is_null(gauge, profile, name)
+    ]
     findings = Findings(gauge.plan, result.resolution, misfit / 2, max(misfit / 4, noise / 2), unexercised, gauge)
     findings.subject = profile.gradients
-    require_coverage(findings, profile.gradients)
+    require_coverage(findings, profile.gradients, TooFaint if result.first.agrees else Inconclusive)
     if not result.resolution and not result.first.agrees:
         raise Inconclusive("no sampled tensor has a gradient, and the loss is too noisy to confirm that none is due.")
     if result.only_aligned:
@@ -56,10 +58,16 @@ def agreement(gauge: Gauge, profile: Profile, result: Survey) -> Findings:
     return findings
 
 
-def require_coverage(findings: Findings, names: Collection[str]) -> None:
+def is_null(gauge: Gauge, profile: Profile, name: str) -> bool:
+    """Whether a gradient is as good as zero: beside the others, or beside the last digits of a float64 loss."""
+    return profile.is_quiet(name) or (gauge.wide and profile.norm[name] * profile.size[name] < 1e3 * gauge.digit)
+
+
+def require_coverage(findings: Findings, names: Collection[str], error: type[Inconclusive] = Inconclusive) -> None:
     exercised = len(names) - len(findings.unexercised)
     if len(findings.resolution) < (1 - MOST_UNRESOLVED) * exercised:
-        raise Inconclusive(
-            f"rounding or a kink in the loss would hide a fault in {exercised - len(findings.resolution)} of {exercised} "
-            "tensors. Later batches may do better; a few steps at a higher precision will."
+        hidden = exercised - len(findings.resolution)
+        raise error(
+            f"rounding or a kink in the loss would hide a fault in {hidden} of {exercised} tensors. "
+            "Other batches may do better, and so may a few steps at a higher precision."
         )

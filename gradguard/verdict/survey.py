@@ -11,9 +11,9 @@ from gradguard.probes.profile import Profile, Scaling
 from gradguard.verdict.case import TARGET, TARGET_16_BIT, TOLERANCE, is_coarse
 
 AGREEMENT = 3e-4
-"""A misfit below this along two directions needs no error bar. It hides a 1% fault once in a thousand checks."""
+"""A misfit below this along two directions needs no error bar."""
 AT_FIRST_SIGHT = 5e-5
-"""Below this, one direction is enough. That hides a 1% fault four times in a thousand."""
+"""Below this, one direction is enough. A 1% error at right angles to a gradient hides under it 4 times in 1,000."""
 MOST_GROUPS = 48
 """Where tensors must be measured apart, at most this many groups of them are."""
 LATER_CAP = 1e-2

@@ -1,0 +1,172 @@
+"""Scenarios for two gloo ranks. ``test_distributed.py`` launches this file once and reads what each rank writes."""
+
+import json
+import os
+import sys
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning.loggers import TensorBoardLogger
+from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import gradguard
+from gradguard import BrokenGradientError, GradGuard
+from tests.helpers import Apply, Net, assert_passes, batches, bits, fit, harmless, line_of, sound_and_caught
+
+RANK = int(os.environ.get("RANK", 0))
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def own_batches(count=3):
+    return batches(count, seed=RANK)
+
+
+def ddp(**options):
+    return lambda: {"strategy": DDPStrategy(**options), "devices": 2, "use_distributed_sampler": False}
+
+
+def fsdp2():
+    return {"strategy": ModelParallelStrategy(2, 1), "devices": 2, "use_distributed_sampler": False}
+
+
+@scenario
+def plain():
+    sound_and_caught(Net, data=own_batches, trainer=ddp(), accumulate_grad_batches=2)
+
+
+@scenario
+def static_graph():
+    sound_and_caught(Net, data=own_batches, trainer=ddp(static_graph=True, gradient_as_bucket_view=True))
+
+
+@scenario
+def mixed_precision():
+    sound_and_caught(Net, data=own_batches, trainer=ddp(), precision="bf16-mixed")
+
+
+@scenario
+def unused_parameters():
+    class Sometimes(Net):
+        def __init__(self, factor):
+            super().__init__(factor)
+            self.extra = nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.extra(super().forward(x)) if RANK else super().forward(x)
+
+    sound_and_caught(Sometimes, data=own_batches, trainer=ddp(find_unused_parameters=True))
+
+
+class Gathering(Net):
+    def loss(self, batch):
+        features = self.all_gather(self(batch[0]), sync_grads=True).flatten(0, 1)
+        return (features @ features.T).logsumexp(1)[RANK * 16 :][:16].mean()
+
+
+@scenario
+def all_gather():
+    assert not sound_and_caught(Gathering, data=own_batches, trainer=ddp()).reports[0].cuts
+
+
+@scenario
+def raw_all_reduce():
+    class Barlow(Net):
+        def loss(self, batch):
+            z = self(batch[0])
+            correlation = z.T @ z / 32
+            dist.all_reduce(correlation)
+            return (correlation - torch.eye(4)).square().sum()
+
+    (cut,) = sound_and_caught(Barlow, data=own_batches, trainer=ddp()).reports[0].cuts
+    assert (cut.operation, cut.location) == ("all_reduce", line_of(Barlow, "dist.all_reduce"))
+    assert abs(cut.share - 0.5) < 0.1, cut.share
+
+
+@scenario
+def sharded():
+    class Sharded(Net):
+        def configure_model(self):
+            for part in (self.first, self.last):
+                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+    sound_and_caught(Sharded, data=own_batches, trainer=fsdp2, accumulate_grad_batches=2)
+
+
+@scenario
+def a_fault_on_one_rank_stops_all():
+    heard, logger = [], TensorBoardLogger("logs", version=0)
+    try:
+        fit(Net(1.0 + RANK), GradGuard(alerts=[heard.append]), data=own_batches(), logger=logger, **ddp()())
+    except BrokenGradientError as error:
+        assert (error.report.rank, len(heard)) == (1, 1 - RANK)
+        assert sorted(p.name for p in Path(logger.log_dir, "gradguard").glob("step*")) == ["step-0-rank-0", "step-0-rank-1"]
+        return str(error)
+    raise AssertionError("the fit went on")
+
+
+@scenario
+def stop_on_one_rank():
+    module = Net(1.0 + RANK)
+    trainer = fit(module, GradGuard(on_failure="stop", evidence=False), data=own_batches(), **ddp()())
+    assert trainer.global_step == 0
+    return [bits(p).hex() for p in module.parameters()]
+
+
+@scenario
+def nan_on_one_rank():
+    class Late(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.middle.function = (lambda x: x + (x - x).sqrt()) if RANK and batch_idx == 2 else torch.clone
+
+    try:
+        fit(Late(Apply(None)), GradGuard(every_n_steps=100), data=own_batches(), **ddp()())
+    except BrokenGradientError as error:
+        assert (error.report.rank, error.report.step, error.report.culprit.module) == (1, 2, "middle")
+        return str(error)
+    raise AssertionError("the fit went on")
+
+
+@scenario
+def an_exception_on_one_rank_strands_nobody():
+    for kind in (Net, Gathering):
+        for wide_only in (False, True):
+
+            def trip(x, wide_only=wide_only):
+                if RANK and gradguard.is_checking() and (x.element_size() == 8 or not wide_only):
+                    raise MemoryError
+                return x
+
+            run = harmless(lambda kind=kind, trip=trip: kind(Apply(trip)), data=own_batches, trainer=ddp())
+            assert run.verdicts == ["inconclusive"] * 3
+            assert run.reports[0].rank == 1
+
+
+@scenario
+def ranks_agree_on_the_default_schedule():
+    run = harmless(Net, {"every_n_steps": None, "max_overhead": 0.5}, lambda: own_batches(80), ddp())
+    assert_passes(run, at_least=3)
+    return [report.step for report in run.reports]
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+    results = {}
+    for name in sys.argv[1:] or SCENARIOS:
+        try:
+            results[name] = {"value": SCENARIOS[name]()}
+        except Exception:
+            results[name] = {"error": traceback.format_exc()}
+        Path(f"rank-{RANK}.json").write_text(json.dumps(results))

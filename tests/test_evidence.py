@@ -1,0 +1,138 @@
+import json
+import subprocess
+import sys
+from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from pytorch_lightning.loggers import TensorBoardLogger
+from torch import nn
+
+from gradguard import BrokenGradientError, GradGuard, recheck
+from gradguard.outputs import evidence
+from gradguard.outputs.batches import decode, encode
+from tests.helpers import ROOT, Fault, Net, batches, bits, fit
+
+
+def model(factor):
+    return Net(nn.Sequential(nn.BatchNorm1d(32), nn.Dropout(0.5), Fault(factor)))
+
+
+def failure(module=None, trainer=None, **options):
+    with pytest.raises(BrokenGradientError) as caught:
+        fit(module or model(1.5), GradGuard(**options), **(trainer or {}))
+    return caught.value.report
+
+
+def test_the_folder_lies_beside_the_logs_and_loads_safely():
+    report = failure(trainer={"logger": TensorBoardLogger("logs")})
+    folder = Path(report.evidence)
+    assert folder == Path("logs/lightning_logs/version_0/gradguard/step-0").absolute()
+    header = json.loads((folder / "report.json").read_text())
+    assert (header["format_version"], header["report"]["culprits"][0]["module"]) == (1, "middle.2")
+    state = torch.load(folder / "state.pt", weights_only=True)
+    assert state["weights"]["middle.0.num_batches_tracked"] == 0  # as before the step
+    assert "Evidence: logs/" in str(report)
+
+
+def test_a_new_process_repeats_the_failure_and_confirms_the_fix():
+    report = failure()
+    script = (
+        "import sys, gradguard; from tests.test_evidence import model\n"
+        "for factor in (1.5, 1.0):\n"
+        "    r = gradguard.recheck(sys.argv[1], model(factor)); print(r.verdict, round(r.distance, 3))"
+    )
+    done = subprocess.run([sys.executable, "-c", script, report.evidence], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.split() == ["fail", "0.2", "pass", "0.0"], done.stderr
+
+
+def test_recheck_sees_the_same_loss_and_gives_the_module_its_weights_back():
+    class Telling(Net):
+        losses = []  # noqa: RUF012
+
+        def on_before_backward(self, loss):
+            self.losses.append(loss.item())
+
+    report, other = failure(Telling(model(1.5).middle)), Telling(model(1.0).middle)
+    before = [bits(t) for t in other.state_dict().values()]
+    assert recheck(report.evidence, other)
+    assert Telling.losses[0] == Telling.losses[1]
+    assert [bits(t) for t in other.state_dict().values()] == before
+
+
+def test_the_folder_of_format_1_still_opens():
+    assert recheck(ROOT / "tests/data/evidence-1", model(1.5)).verdict == "fail"
+
+
+def test_a_large_frozen_base_is_left_out(monkeypatch):
+    monkeypatch.setattr(evidence, "LARGEST_FROZEN_BASE", 100)
+    module = model(1.5)
+    module.last.requires_grad_(False)
+    report = failure(module)
+    assert not any(name.startswith("last") for name in evidence.read_evidence(report.evidence).weights)
+    assert recheck(report.evidence, module).verdict == "fail"
+
+
+def test_it_can_be_turned_off():
+    assert failure(evidence=False).evidence is None
+    assert not list(Path().iterdir())
+
+
+def test_folders_are_bounded_under_warn_and_never_overwritten():
+    class Flapping(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.middle.factor = 1.0 + batch_idx % 2
+
+    for _ in range(2):
+        fit(Flapping(), GradGuard(every_n_steps=1, on_failure="warn", evidence="kept"), data=batches(12))
+    assert sorted(path.name for path in Path("kept").iterdir()) == [f"step-{n}{copy}" for n in (1, 3, 5) for copy in ("", ".1")]
+
+
+def test_a_folder_that_cannot_be_made_does_not_hide_the_failure():
+    Path("taken").write_text("a file")
+    assert "could not be written" in str(failure(evidence="taken/below"))
+
+
+def test_a_full_disk_leaves_no_half_folder(monkeypatch):
+    def save(state, path):
+        Path(path).write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", save)
+    assert "No space left" in str(failure(evidence="kept"))
+    assert not list(Path("kept").iterdir())
+
+
+@pytest.mark.parametrize("name", ["report.json", "state.pt"])
+def test_a_truncated_folder_gets_a_clear_error(name):
+    path = Path(failure().evidence) / name
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(ValueError, match=f"its {name} is missing, truncated"):
+        recheck(path.parent, model(1.0))
+
+
+def test_a_newer_format_and_another_model_get_clear_errors():
+    path = Path(failure().evidence) / "report.json"
+    with pytest.raises(ValueError, match=r"middle\.0\.weight.*no such tensor"):
+        recheck(path.parent, Net())
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 2}))
+    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+        recheck(path.parent, model(1.0))
+
+
+Pair = namedtuple("Pair", "left right")
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    name: str
+    parts: object
+
+
+def test_batches_of_any_structure_survive():
+    batch = Sample("a", OrderedDict(pair=Pair([1, None, b"x"], {2: (3.0, {"s"})}), scalar=np.float32(2), words=np.array(["ab"])))
+    torch.save(encode(batch), "batch.pt")
+    assert repr(decode(torch.load("batch.pt", weights_only=True))) == repr(batch)

@@ -1,0 +1,1 @@
+"""Correct models that mislead checkers, and faults with their fixed twins."""
