@@ -83,9 +83,9 @@ def explain(error: BaseException) -> Inconclusive:
 
 
 def _open_case(replay: Replay, backprop: Backprop, policy: Policy, memory: Memory) -> Case:
-    case = Case(
-        replay, backprop, policy, memory, bit_exact=not replay.peers.any(replay.recording.loss != backprop.loss)
-    )
+    recording = replay.recording
+    bit_exact = recording.loss == backprop.loss and not is_coarse(recording.loss_epsilon)  # 16 bits agree by chance
+    case = Case(replay, backprop, policy, memory, bit_exact=not replay.peers.any(not bit_exact))
     local = {site: source.own or case.excuses(site) for site, source in replay.recording.cuts.items()}
     case.cut_sites = {site: silent for found in replay.peers.gather(local) for site, silent in found.items()}
     return case

@@ -10,7 +10,11 @@ class Block(nn.Module):
     def __init__(self, factor, *, only_compiled=False, dropout=0.0):
         super().__init__()
         self.fault = Fault(1.0 if only_compiled else factor)
-        self.factor, self.linear, self.dropout = factor if only_compiled else 1.0, nn.Linear(32, 32), nn.Dropout(dropout)
+        self.factor, self.linear, self.dropout = (
+            factor if only_compiled else 1.0,
+            nn.Linear(32, 32),
+            nn.Dropout(dropout),
+        )
 
     def forward(self, x):
         x = Scale.apply(self.fault(x), self.factor if torch.compiler.is_compiling() else 1.0)
@@ -50,7 +54,12 @@ def test_inductor_with_and_without_its_own_dropout_masks(dropout):
 
 
 def test_compiled_dropout_under_bf16():
-    sound_and_caught(lambda factor: compiled(Block(factor, only_compiled=True, dropout=0.3)), 1.3, precision="bf16-mixed")
+    sound_and_caught(
+        lambda factor: compiled(Block(factor, only_compiled=True, dropout=0.3)),
+        1.3,
+        broken=None,
+        precision="bf16-mixed",
+    )
 
 
 def test_a_whole_compiled_lightning_module():

@@ -22,7 +22,12 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": "2",
+        "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1],
+    }
     ranks = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.ranks"],
@@ -50,7 +55,9 @@ def test_two_ranks(results, name):
 class Telling(pl.Callback):
     def on_train_end(self, trainer, module):
         reports = [report for guard in trainer.callbacks if isinstance(guard, GradGuard) for report in guard.reports]
-        Path(f"told-{trainer.global_rank}").write_text(" ".join(f"{r.verdict}:{r.culprit and r.culprit.module}" for r in reports))
+        Path(f"told-{trainer.global_rank}").write_text(
+            " ".join(f"{r.verdict}:{r.culprit and r.culprit.module}" for r in reports)
+        )
 
 
 def test_ddp_spawn(monkeypatch):
@@ -59,7 +66,9 @@ def test_ddp_spawn(monkeypatch):
     def train(factor, *guards):
         torch.manual_seed(0)
         module, data = Net(factor), torch.utils.data.TensorDataset(*batches(1, 64)[0])
-        trainer_with(*guards, Telling(), strategy="ddp_spawn", devices=2).fit(module, torch.utils.data.DataLoader(data, 16))
+        trainer_with(*guards, Telling(), strategy="ddp_spawn", devices=2).fit(
+            module, torch.utils.data.DataLoader(data, 16)
+        )
         return [bits(p) for p in module.parameters()], Path("told-1").read_text()
 
     assert train(1.0, GradGuard(every_n_steps=1)) == (train(1.0)[0], "pass:None pass:None")

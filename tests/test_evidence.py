@@ -88,7 +88,9 @@ def test_folders_are_bounded_under_warn_and_never_overwritten():
 
     for _ in range(2):
         fit(Flapping(), GradGuard(every_n_steps=1, on_failure="warn", evidence="kept"), data=batches(12))
-    assert sorted(path.name for path in Path("kept").iterdir()) == [f"step-{n}{copy}" for n in (1, 3, 5) for copy in ("", ".1")]
+    assert sorted(path.name for path in Path("kept").iterdir()) == [
+        f"step-{n}{copy}" for n in (1, 3, 5) for copy in ("", ".1")
+    ]
 
 
 def test_a_folder_that_cannot_be_made_does_not_hide_the_failure():
@@ -133,6 +135,8 @@ class Sample:
 
 
 def test_batches_of_any_structure_survive():
-    batch = Sample("a", OrderedDict(pair=Pair([1, None, b"x"], {2: (3.0, {"s"})}), scalar=np.float32(2), words=np.array(["ab"])))
+    batch = Sample(
+        "a", OrderedDict(pair=Pair([1, None, b"x"], {2: (3.0, {"s"})}), scalar=np.float32(2), words=np.array(["ab"]))
+    )
     torch.save(encode(batch), "batch.pt")
     assert repr(decode(torch.load("batch.pt", weights_only=True))) == repr(batch)

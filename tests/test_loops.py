@@ -8,7 +8,19 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradguard import BrokenGradientError, GradGuard
-from tests.helpers import FIRST, Fault, Net, assert_names, assert_passes, batches, fit, harmless, loader, sound_and_caught, trainer_with
+from tests.helpers import (
+    FIRST,
+    Fault,
+    Net,
+    assert_names,
+    assert_passes,
+    batches,
+    fit,
+    harmless,
+    loader,
+    sound_and_caught,
+    trainer_with,
+)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +63,9 @@ def test_a_combined_loader():
         def training_step(self, batch, batch_idx):
             return self.loss(batch["a"]) + self.loss(batch["b"])
 
-    sound_and_caught(Both, data=lambda: CombinedLoader({"a": loader(batches()), "b": loader(batches(2, seed=1))}, "max_size_cycle"))
+    sound_and_caught(
+        Both, data=lambda: CombinedLoader({"a": loader(batches()), "b": loader(batches(2, seed=1))}, "max_size_cycle")
+    )
 
 
 def test_an_iterable_data_set_that_draws_random_numbers():
@@ -178,7 +192,7 @@ class Gan(Net):
         def critic_loss():
             loss = F.softplus(self.score(self.critic(fake.detach()))).mean() + F.softplus(-self.critic(real)).mean()
             if self.penalty:
-                mixed = torch.lerp(real, fake.detach(), torch.rand(16, 1)).requires_grad_()
+                mixed = torch.lerp(real, fake.detach().float(), torch.rand(16, 1)).requires_grad_()
                 (slope,) = torch.autograd.grad(self.critic(mixed).sum(), mixed, create_graph=True)
                 loss = loss + (slope.norm(dim=1) - 1).square().mean()
             return loss
@@ -190,7 +204,9 @@ class Gan(Net):
 
     def configure_optimizers(self):
         generator = torch.optim.Adam([*self.first.parameters(), *self.last.parameters()], 1e-2)
-        return [generator, torch.optim.Adam(self.critic.parameters(), 1e-2)], [torch.optim.lr_scheduler.StepLR(generator, 1, 0.9)]
+        return [generator, torch.optim.Adam(self.critic.parameters(), 1e-2)], [
+            torch.optim.lr_scheduler.StepLR(generator, 1, 0.9)
+        ]
 
 
 @pytest.mark.parametrize("options", [{"toggle": True}, {"toggle": False}, {"penalty": True}], ids=str)

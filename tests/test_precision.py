@@ -32,7 +32,9 @@ def test_a_rule_that_is_one_percent_off_in_every_dtype(precision):
     assert sound.reports[0].smallest_fault <= (0.01 if precision == "64-true" else 0.3)
 
 
-@pytest.mark.parametrize("trainer", [lambda: {"precision": "bf16-mixed"}, lambda: {"precision": "bf16-true"}, with_scaler()])
+@pytest.mark.parametrize(
+    "trainer", [lambda: {"precision": "bf16-mixed"}, lambda: {"precision": "bf16-true"}, with_scaler()]
+)
 def test_a_fault_that_exists_only_in_16_bits(trainer):
     sound_and_caught(lambda factor: Net(Apply(lambda x: WrongIn16Bits.apply(x, factor))), 1.3, trainer=trainer)
 

@@ -115,7 +115,13 @@ trainer:
     )
     monkeypatch.setattr(sys, "argv", ["train"])
     model = WithData if package is pytorch_lightning else lightning.pytorch.LightningModule
-    cli = package.cli.LightningCLI(model, run=False, args=["--config", "config.yaml"], save_config_callback=None, trainer_defaults={"max_epochs": 1, **QUIET})
+    cli = package.cli.LightningCLI(
+        model,
+        run=False,
+        args=["--config", "config.yaml"],
+        save_config_callback=None,
+        trainer_defaults={"max_epochs": 1, **QUIET},
+    )
     (guard,) = cli.trainer.callbacks
     assert isinstance(guard, GradGuard)
     if package is pytorch_lightning:

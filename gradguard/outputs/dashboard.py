@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from math import isfinite, log10
 from typing import Any
 
-from gradguard.outputs.history import History
+from gradguard.outputs.history import SMALLEST, History
 from gradguard.outputs.markdown import as_markdown
 from gradguard.report import Report
 
 STATUS = {"pass": 1.0, "inconclusive": 0.0, "fail": -1.0}
+_OWN = ("status", "coverage", "smallest_fault", "overhead")
 REDRAW_SECONDS = 60.0
 MOST_FAILURES_DRAWN = 30
 
@@ -23,16 +24,21 @@ def scalars(report: Report, coverage: float, overhead: float) -> dict[str, float
         values["distance"] = report.distance
         if isfinite(report.smallest_fault):
             values["smallest_fault"] = report.smallest_fault
-    tagged = {f"gradguard/{name}": value for name, value in values.items()}
+    return {f"gradguard/{name}": value for name, value in values.items()}
+
+
+def chart_scalars(report: Report) -> dict[str, float]:
+    """What only the charts need: logarithms, and a zero that anchors their axes."""
+    values = {"zero": 0.0}
     if report.verdict != "inconclusive":
-        chart = {
+        distances = {
             "distance": report.distance,
             "low": max(report.distance - report.error_bar, report.distance / 10),
             "high": report.distance + report.error_bar,
             "threshold": report._workings.threshold,
         }
-        tagged |= {f"gradguard_log10/{name}": log10(max(value, 1e-9)) for name, value in chart.items()}
-    return tagged
+        values |= {f"log10_{name}": log10(min(max(value, SMALLEST), 1)) for name, value in distances.items()}
+    return {f"gradguard_charts/{name}": value for name, value in values.items()}
 
 
 class Board:
@@ -49,10 +55,13 @@ class Board:
                     os.path.join(writer.get_logdir() if hasattr(writer, "get_logdir") else writer.logdir, "gradguard")
                 )
         self._history.add(report)
-
-    def announce(self, report: Report, tag: str = "alerts") -> None:
         for writer in self._writers:
-            writer.add_text(f"gradguard/{tag}", as_markdown(report), report.step)
+            for tag, value in chart_scalars(report).items():
+                writer.add_scalar(tag, value, report.step)
+
+    def announce(self, report: Report) -> None:
+        for writer in self._writers:
+            writer.add_text("gradguard/alerts", as_markdown(report), report.step)
         if report.verdict == "fail" and self._writers and self._failures_drawn < MOST_FAILURES_DRAWN:
             self._failures_drawn += 1
             self.draw_history()
@@ -90,26 +99,30 @@ def write_layout(folder: str) -> None:
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
     from tensorboard.util.tensor_util import make_tensor_proto
 
-    def lines(title: str, *names: str) -> Any:
-        return layout_pb2.Chart(
-            title=title, multiline=layout_pb2.MultilineChartContent(tag=[f"^gradguard/{n}$" for n in names])
-        )
+    def chart(title: str, *bands: str) -> Any:
+        """Each band names its line, its lower edge and its upper edge."""
+        tags = [
+            [f"gradguard/{name}" if name in _OWN else f"gradguard_charts/{name}" for name in band.split()]
+            for band in bands
+        ]
+        series = [
+            layout_pb2.MarginChartContent.Series(value=line, lower=lower, upper=upper) for line, lower, upper in tags
+        ]
+        return layout_pb2.Chart(title=title, margin=layout_pb2.MarginChartContent(series=series))
 
-    def band(*names: str) -> Any:
-        value, lower, upper = (f"gradguard_log10/{name}" for name in names)
-        return layout_pb2.MarginChartContent.Series(value=value, lower=lower, upper=upper)
-
-    bands = [band("distance", "low", "high"), band("threshold", "threshold", "threshold")]
     charts = [
-        layout_pb2.Chart(
-            title="log10 distance: healthy below the threshold", margin=layout_pb2.MarginChartContent(series=bands)
+        chart(
+            "1. log10 distance: the shaded zone is broken",
+            "log10_distance log10_low log10_high",
+            "log10_threshold log10_threshold zero",
         ),
-        lines("Status: 1 pass, 0 inconclusive, -1 fail", "status"),
-        lines("Share of parameters checked so far", "coverage"),
-        lines("Smallest fault that would have shown", "smallest_fault"),
-        lines("Time spent, as a share of training", "overhead"),
+        chart("2. Status: 1 pass, 0 inconclusive, -1 fail", "status zero status"),
+        chart("3. Share of parameter tensors checked", "coverage zero coverage"),
+        chart("4. Smallest fault that would have shown", "smallest_fault zero smallest_fault"),
+        chart("5. Time spent, as a share of training", "overhead zero overhead"),
     ]
-    layout = layout_pb2.Layout(category=[layout_pb2.Category(title="gradguard", chart=charts)])
+    # TensorBoard shows margin charts in reverse order.
+    layout = layout_pb2.Layout(category=[layout_pb2.Category(title="gradguard", chart=charts[::-1])])
     event = Event(wall_time=time.time())
     tensor = make_tensor_proto(layout.SerializeToString())
     event.summary.value.add(tag=metadata.CONFIG_SUMMARY_TAG, metadata=metadata.create_summary_metadata(), tensor=tensor)

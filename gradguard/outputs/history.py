@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from gradguard.report import Report, Workings
 
+SMALLEST = 1e-9
+"""Charts and pictures show distances from here to 1."""
 MOST_ROWS, MOST_COLUMNS = 32, 96
 
 

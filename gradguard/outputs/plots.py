@@ -10,20 +10,19 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from gradguard.outputs.history import History
+from gradguard.outputs.history import SMALLEST, History
 from gradguard.report import Report
 
 Image = NDArray[np.uint8]
 
 BLUE, VERMILION, GREY = "#0072B2", "#D55E00", "#777777"  # Okabe and Ito's palette for colour-blind readers
-SMALLEST = 1e-9
 MOST_BARS = 24
 _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def layers_against_steps(history: History) -> Image:
     threshold = history.threshold
-    figure, axes = _figure(max(3.0, 1.6 + 0.2 * len(history.rows)))
+    figure, axes = _figure(max(3.2, 1.8 + 0.2 * len(history.rows)))
     table = np.array(history.columns).T
     below = round(256 * np.log(threshold / SMALLEST) / np.log(1 / SMALLEST))
     # Light blues are healthy and dark oranges broken: they differ in lightness as well as in hue.
@@ -39,31 +38,33 @@ def layers_against_steps(history: History) -> Image:
         aspect="auto",
         interpolation="nearest",
     )
-    ticks = sorted({*np.linspace(0, len(history.steps) - 1, 8).round().astype(int).tolist()})
+    ticks = sorted({*np.linspace(0, len(history.steps) - 1, 5).round().astype(int).tolist()})
     axes.set_xticks(ticks, [str(history.steps[tick]) for tick in ticks])
     axes.set_yticks(range(len(history.rows)), [_fit(row) for row in history.rows], **_LITERAL)
     axes.set_xlabel("step of the check")
     bar = figure.colorbar(mesh, ticks=[1e-9, 1e-6, threshold, 1])
     bar.set_ticklabels(["1e-9", "1e-6", f"{threshold:.1g}\nthreshold", "1"])
-    figure.suptitle("Distance from the true gradient, by layer")
+    figure.suptitle("Distance from the true gradient")
     figure.legend(
         handles=[Patch(facecolor="white", edgecolor="#999999", hatch="////", label="not checked")],
-        loc="lower left",
+        loc="outside lower left",
         frameon=False,
     )
     return _render(figure)
 
 
 def backprop_against_differences(report: Report) -> Image:
-    figure, axes = _figure(4.2)
+    figure, axes = _figure(3.6)
     backprop, differences = np.array(report._workings.entries).T
     span = 1.1 * max(np.abs(backprop).max(), np.abs(differences).max()) or 1.0
-    axes.plot([-span, span], [-span, span], color=GREY, linestyle="--", label="where a right gradient lies")
-    axes.scatter(differences, backprop, s=14, color=VERMILION, label="entries of this tensor")
-    axes.set(xlabel="true derivative, confirmed by finite differences", ylabel="backprop")
+    wrong = np.abs(backprop - differences) > 0.02 * np.abs(backprop - differences).max()
+    axes.plot([-span, span], [-span, span], color=GREY, linestyle="--", zorder=0)
+    axes.scatter(differences[~wrong], backprop[~wrong], s=10, color=BLUE, label="entries that agree")
+    axes.scatter(differences[wrong], backprop[wrong], s=22, color=VERMILION, marker="x", label="entries that differ")
+    axes.set(xlabel="true derivative", ylabel="backprop")
     axes.locator_params(nbins=5)
     axes.legend(loc="upper left", frameon=False)
-    figure.suptitle(f"{_fit(next(iter(report.broken)), 60)}\n{_fit(report.reason, 60)}", **_LITERAL)
+    figure.suptitle(f"{_fit(next(iter(report.broken)), 42)}\n{_fit(report.reason.partition(' (')[0], 46)}", **_LITERAL)
     return _render(figure)
 
 
@@ -78,19 +79,20 @@ def imbalance_by_layer(report: Report) -> Image:
         if name in culprits:
             axes.annotate(" culprit", (sizes[row], row), va="center", color=VERMILION, weight="bold")
     axes.set_yticks(range(len(names)), [_fit(name or "(root)") for name in names], **_LITERAL)
-    axes.set(xscale="log", xlim=(SMALLEST, 200 * max(sizes)), xlabel="gradient gained or lost inside the layer")
+    axes.set(xscale="log", xlim=(SMALLEST, 2000 * max(sizes)), xlabel="gradient gained or lost inside")
+    axes.set_xticks([1e-9, 1e-6, 1e-3, 1], ["1e-9", "1e-6", "0.001", "1"])
     axes.invert_yaxis()
-    shown = "" if len(names) == len(imbalances) else f" (the largest {len(names)} of {len(imbalances)})"
+    shown = "" if len(names) == len(imbalances) else f"\n(the largest {len(names)} of {len(imbalances)})"
     figure.suptitle(f"Imbalance of each layer{shown}")
     return _render(figure)
 
 
 def _figure(height: float) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(6.0, height), dpi=110, layout="constrained", facecolor="white")
+    figure = Figure(figsize=(4.4, height), dpi=130, layout="constrained", facecolor="white")
     return figure, figure.add_subplot()
 
 
-def _fit(text: str, width: int = 34) -> str:
+def _fit(text: str, width: int = 24) -> str:
     text = " ".join(text.split())
     return text if len(text) <= width else f"{text[: width // 2 - 1]}…{text[-width // 2 :]}"
 

@@ -65,6 +65,22 @@ def exact_gaps(backprop: Gradients, truth: Gradients, peers: Peers) -> dict[str,
     }
 
 
+def _along(
+    gauge: Gauge, profile: Profile, names: Collection[str], points: Points, settings: list[tuple[float, float]]
+) -> tuple[float, float]:
+    """The true slope along the gradients as a multiple of backprop's, at whichever step gives the least error."""
+    readings = []
+    for factor, stride in settings:
+        change = factor * gauge.change(profile, names, aligned=True)
+        scaling = profile.scaling(names, change, gauge.cap, aligned=True)
+        if expected := sum(scaling.weights.values()) * change:
+            slope, error = gauge.read(profile.direction(scaling, signed=False), points, stride)
+            readings.append((slope / expected, error / expected))
+            if readings[-1][1] < 2e-4:
+                break
+    return min(readings, key=lambda reading: reading[1], default=(0.0, 0.0))
+
+
 def estimate_gap(
     gauge: Gauge,
     profile: Profile,
@@ -78,11 +94,7 @@ def estimate_gap(
     One slope along the gradient gives the part of the truth that lies along it. Random slopes give the rest.
     """
     factor, stride = setting
-    along, along_error = 0.0, 0.0
-    scaling = profile.scaling(names, factor * gauge.change(profile, names, aligned=True), gauge.cap, aligned=True)
-    if expected := sum(scaling.weights.values()) * scaling.change:
-        reading = gauge.read(profile.direction(scaling, signed=False), points, stride)
-        along, along_error = reading.slope / expected, reading.error / expected
+    along, along_error = _along(gauge, profile, names, points, [setting] if gauge.exact else gauge.ladder)
 
     scaling = profile.scaling(names, factor * gauge.change(profile, names), gauge.cap)
     unit = scaling.change * len(names) ** 0.5

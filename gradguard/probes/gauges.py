@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from math import isfinite
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
@@ -123,7 +122,8 @@ class LossGauge(Gauge):
         plans = [replace(self.plan, rounding_seed=seed, round_finely=True) for seed in range(2)]
         losses = [self._total(self.replay.run(plan, Cursor(self._tape, recording=False)).loss) for plan in plans]
         noise = max(abs(loss - self.loss) for loss in losses) / 4  # the imitation rounds twice, and exact values too
-        self.replay.loss_noise[self.plan.dtype] = noise if self.exact and isfinite(noise) else 0.0
+        jump = 1e6 * self.epsilon * max(abs(self.loss), self.replay.scale)  # more than that is a branch, not rounding
+        self.replay.loss_noise[self.plan.dtype] = noise if self.exact and noise < jump else 0.0
 
     def _total(self, loss: float) -> float:
         return self.replay.peers.sum([loss * self.replay.scale])[0]

@@ -29,15 +29,22 @@ def _copy(result: Any, *args: Any, **kwargs: Any) -> Any:
 CONSTANT = Rule(_copy, _copy, from_result=True)
 
 
-def _bounds(x: Tensor, low: Any = None, high: Any = None) -> tuple[Tensor | None, Tensor | None]:
+def _bounds(x: Tensor, low: Any = None, high: Any = None) -> tuple[Any, ...]:
     raised = x if low is None else x.clamp_min(low)
-    return None if low is None else x < low, None if high is None else raised > high
+    sides = None if low is None else x < low, None if high is None else raised > high
+    if isinstance(low, Tensor) and isinstance(high, Tensor):  # below two equal bounds, PyTorch credits neither
+        return *sides, (x < low) & (low == high), low.clone()
+    return sides
 
 
-def _clamp(sides: tuple[Tensor | None, Tensor | None], x: Tensor, low: Any = None, high: Any = None) -> Tensor:
-    for beyond, bound in zip(sides, (low, high), strict=True):
+def _clamp(sides: tuple[Any, ...], x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    for beyond, bound in ((sides[0], low), (sides[1], high), sides[2:] or (None, None)):
         x = x if beyond is None else torch.where(beyond, bound, x)
     return x
+
+
+def _remainder(result: Tensor, a: Any, b: Any) -> Tensor:
+    return ((a - result.float()) / b).round()
 
 
 def _either(sides: tuple[Tensor, Tensor], a: Tensor, b: Tensor) -> Tensor:
@@ -88,6 +95,24 @@ def _ties(result: Tensor, x: Tensor, dim: Any = (), keepdim: bool = False) -> Te
 
 def _mean_of_ties(ties: Tensor, x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
     return torch.where(ties, x, 0).sum(dim, keepdim) / ties.sum(dim, keepdim)
+
+
+def _norm_branch(result: Tensor, x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+    """The signs under an L1 or a maximum norm, and for the others which results sit in the corner at zero."""
+    if x.is_complex() or order == 0:
+        return None
+    if order == 1:
+        return x.sign().to(torch.int8), None
+    if abs(order) == float("inf"):
+        return x.sign().to(torch.int8), _ties(result.to(x.dtype), x.abs(), dim or (), keepdim)
+    return None, result == 0
+
+
+def _norm(branch: Any, x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, **_: Any) -> Tensor:
+    signs, mask = branch
+    if signs is None:
+        return torch.where(mask, 0, torch.linalg.vector_norm(x, order, dim, keepdim))
+    return (x * signs).sum(dim, keepdim) if mask is None else _mean_of_ties(mask, x * signs, dim or (), keepdim)
 
 
 def _pooling(dims: int) -> Rule:
@@ -148,6 +173,11 @@ BRANCHES: dict[str, Rule] = {
     "fmax": Rule(lambda a, b: (a >= b) | b.isnan(), torch.where),
     "fmin": Rule(lambda a, b: (a <= b) | b.isnan(), torch.where),
     "frac": Rule(torch.trunc, lambda whole, x: x - whole),
+    **dict.fromkeys(
+        ("remainder", "fmod"),
+        Rule(_remainder, lambda whole, a, b: a - whole.to(torch.result_type(a, b)) * b, from_result=True),
+    ),
+    "linalg_vector_norm": Rule(_norm_branch, _norm, from_result=True),
     "amax": Rule(_ties, _mean_of_ties, from_result=True),
     "amin": Rule(_ties, _mean_of_ties, from_result=True),
     **dict.fromkeys(("max", "min", "median", "mode", "sort", "cummax", "cummin"), _selection(1)),

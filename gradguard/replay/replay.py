@@ -100,7 +100,6 @@ class Replay:
     def _record(self, plan: Plan) -> Outcome:
         recording = Recording()
         outcome = self._attempt(plan, recording, Cursor(Tape(), recording=True), self._watched)
-        drop_written_aliases(recording.cuts)
         recording.loss, self.recording = outcome.loss, recording
         known = {id(source.tensor) for source in self.sources}
         self.sources += [  # a buffer that the step writes may come to depend on the parameters, so it is promoted too
@@ -164,8 +163,10 @@ class Replay:
             raise ReplayError(error) from None
         finally:
             running.reset(token)
+            standins.uninstall()
             self.locator.floor = None
             if native.recording:
+                drop_written_aliases(recording.cuts)  # by their versions, which undoing resets
                 recording.written = [*self.recording.written, *context.journal.written]
                 recording.written_arrays = context.journal.written_arrays()
             context.journal.undo()
@@ -193,6 +194,8 @@ class Replay:
         with ExitStack() as stack:
             # Compiled code that meets a dispatch mode stays eager for good, so the stance must come first.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            # TorchScript would count replays among its profiling runs, and switch kernels at another step.
+            stack.enter_context(torch.jit.optimized_execution(False))
             stack.enter_context(torch.set_grad_enabled(plan.grad))
             if plan.grad and not (plan.backward or plan.keep_graph):
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_kept))

@@ -36,16 +36,24 @@ class StandIns:
         self._kept: dict[int, Tensor] = {}
         self._cached: dict[int, Tensor] = {}
         self._cached_bytes = 0
+        self._installed: list[tuple[Any, str, Tensor]] = []
         self.by_storage: dict[int, Source] = {}
         """The parameters whose stand-ins last for the whole replay."""
 
     def install(self, root: nn.Module) -> None:
-        """Put stand-ins into the modules, for code that function modes cannot see. Rewinding takes them out."""
+        """Put stand-ins into the modules, for code that function modes cannot see."""
         for module in root.modules():
             slots = _torch.parameter_slots(module)
             for key, parameter in list(slots.items()):
                 if id(parameter) in self.sources and not _torch.is_sharded(parameter):
+                    self._installed.append((slots, key, parameter))
                     slots[key] = self.leaf(parameter)
+
+    def uninstall(self) -> None:
+        """Rewinding would do this too, but not for TorchScript modules, whose slots live in C++."""
+        while self._installed:
+            slots, key, parameter = self._installed.pop()
+            slots[key] = parameter
 
     def peek(self, tensor: Tensor) -> Tensor:
         """The stand-in if there already is a lasting one. Enough to answer questions about shapes."""

@@ -14,6 +14,7 @@ from gradguard.step.peers import Peers
 from gradguard.step.reach import Reach, reach
 from gradguard.step.snapshot import PythonState, Snapshot, TensorState, array_restorer
 from gradguard.step.streams import Streams
+from gradguard.tensors import storage_address
 
 
 class Start:
@@ -38,7 +39,7 @@ class Start:
 
     def _reach(self, *more: Any) -> Reach:
         modules = [(f"self.{name}".rstrip("."), module) for name, module in self.root.named_modules()]
-        parameters = [("", parameter) for parameter in self.root.parameters()]
+        parameters = [("", tensor) for tensor in (*self.root.parameters(), *self.root.buffers())]
         return reach([*modules, *parameters, *self._roots, *(("", value) for value in more)], self._skip)
 
     @property
@@ -69,12 +70,12 @@ class Rewinder:
 
     def __init__(self, start: Start, present: PythonState, parameters: list[Tensor]) -> None:
         self._start, self._present = start, present
-        states, trained = start.snapshot.tensors, {id(parameter) for parameter in parameters}
+        states, trained = start.snapshot.tensors, {storage_address(parameter) for parameter in parameters}
         changed = [state for state in states.values() if state.changed()]
         self.earlier_values = {id(s.tensor): s.values for s in changed if s.values is not None}
         self.lost = [state.tensor for state in changed if state.values is None]
         """Tensors that the real step wrote and that were too large to copy on a guess."""
-        self._then = [state for state in changed if id(state.tensor) not in trained]
+        self._then = [state for state in changed if storage_address(state.tensor) not in trained]  # nor their aliases
         self._now = [TensorState(state.tensor, copy=state.values is not None) for state in self._then]
         leaves = {id(t): t for t in [*parameters, *(s.tensor for s in states.values())] if t.is_leaf}
         self._flags = [(leaf, leaf.requires_grad, leaf.grad) for leaf in leaves.values()]

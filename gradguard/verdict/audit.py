@@ -20,7 +20,7 @@ from gradguard.verdict.case import TARGET, TARGET_16_BIT, Case, Findings, is_coa
 from gradguard.verdict.comparison import Comparison, compare
 from gradguard.verdict.rule import check_rule, measure_damage
 from gradguard.verdict.screen import require_coverage
-from gradguard.verdict.survey import survey
+from gradguard.verdict.survey import survey, target_of
 
 SEARCH = 8
 """A forward that takes at least this many branches may be a search."""
@@ -93,7 +93,7 @@ def _audit(case: Case, plan: Plan, native: Outcome) -> Findings:
     if not all(norm < float("inf") for norm in profile.norm.values()):
         raise Inconclusive("the gradient is not finite when the step is repeated in a wider dtype.")
     comparison = compare(case, plan, reference.loss, profile)
-    findings = check_rule(case, plan, gradients)
+    findings = check_rule(case, plan, gradients, reference.loss)
     differing = comparison.differing()
     if differing and findings.broken:
         _prefer_real_gradient(case, findings, comparison)
@@ -122,7 +122,7 @@ def _combine(case: Case, findings: Findings, comparison: Comparison, profile: Pr
     worst = max(findings.distances.values(), default=0.0)
     findings.error_bar += findings.distance if worst > findings.distance else 0.0
     findings.distance = max(findings.distance, worst)
-    if coarse:
+    if coarse and findings.gauge and target_of(findings.gauge) <= TARGET:
         findings.notes.append(
             "The backward rule was also checked in a wider dtype, where a fault that is not tied to 16 bits shows at 1%."
         )

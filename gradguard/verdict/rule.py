@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gradguard.errors import Inconclusive
+from gradguard.errors import WAYS_OUT, Inconclusive
 from gradguard.probes.gaps import Gap, estimate_gap, exact_gaps
 from gradguard.probes.gauges import Gauge, LossGauge, Points
 from gradguard.probes.leaks import Balance, find_leaks
@@ -16,7 +16,7 @@ from gradguard.verdict.screen import agreement, require_coverage
 from gradguard.verdict.survey import Sweep, in_groups, survey, target_of
 
 
-def check_rule(case: Case, plan: Plan, gradients: Gradients) -> Findings:
+def check_rule(case: Case, plan: Plan, gradients: Gradients, loss: float) -> Findings:
     replay, profile = case.replay, Profile(case.replay, gradients)
     gauge: Gauge
     if not case.memory.has_surrogates:
@@ -35,6 +35,11 @@ def check_rule(case: Case, plan: Plan, gradients: Gradients) -> Findings:
             return findings
 
     ledger = Ledger(replay, replace(plan, held=case.all_cuts), case.excuses)
+    expected = replay.peers.sum([loss * replay.scale])[0]
+    if not abs(ledger.loss - expected) <= 1e3 * max(
+        ledger.digit, ledger.epsilon * max(profile.reaches(gradients), default=0)
+    ):
+        raise Inconclusive(f"the loss changes from one replay to the next. {WAYS_OUT}")
     balance = None if case.memory.has_surrogates else find_leaks(ledger, case.names)
     if balance is None or balance.has_excused:
         case.memory.has_surrogates, gauge = True, ledger
@@ -70,9 +75,9 @@ def measure_damage(case: Case, gauge: Gauge, profile: Profile, objection: Sweep,
     differing = {
         name: gap
         for name, gap in gaps.items()
-        if gap.size > max(5 * gap.error, floor * profile.typical(name), tolerance / 100 * gap.true)
+        if gap.size > max(3 * gap.error, floor * profile.typical(name), tolerance / 100 * gap.true)
     }
-    beyond = any(gap.size > tolerance * max(gap.backprop, gap.true) for gap in differing.values())
+    beyond = any(gap.size > max(5 * gap.error, tolerance * max(gap.backprop, gap.true)) for gap in differing.values())
     broken = differing if beyond else {}
 
     resolution = dict(cleared)
