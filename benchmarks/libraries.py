@@ -1,0 +1,182 @@
+"""Train models from other people's libraries with and without the guard, and compare the weights.
+
+    pip install -c constraints.txt . -r benchmarks/libraries.txt
+    python benchmarks/libraries.py [library ...]
+
+Use an environment of its own, as these libraries restrict the version of Lightning.
+The first run downloads distilgpt2. The exit status is 1 if a check is inconclusive or any weight differs.
+"""
+
+import argparse
+import contextlib
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import lightning.pytorch as pl
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from gradguard import GradGuard, Report
+
+STEPS = 5  # checks fall on steps 0, 2 and 4
+QUIET: dict[str, Any] = {
+    "accelerator": "cpu",
+    "devices": 1,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "enable_progress_bar": False,
+}
+
+Train = Callable[[str, list[Any]], tuple[nn.Module, list[Any]]]
+"""From a model's name and callbacks, to the trained model and the callbacks that its trainer really ran."""
+
+
+def fit(model: pl.LightningModule, loader: Any, callbacks: list[Any]) -> tuple[nn.Module, list[Any]]:
+    trainer = pl.Trainer(max_steps=STEPS, max_epochs=STEPS, callbacks=callbacks, **QUIET)
+    trainer.fit(model, loader)
+    return model, trainer.callbacks
+
+
+def waves() -> pd.DataFrame:
+    """Four noisy seasonal series."""
+    series, time = np.divmod(np.arange(4 * 48), 48)
+    noise = np.random.default_rng(0).normal(scale=0.2, size=len(time))
+    return pd.DataFrame({"unique_id": series.astype(str), "ds": time, "y": 3 + series + np.sin(time / 2) + noise})
+
+
+def train_chemprop(name: str, callbacks: list[Any]) -> tuple[nn.Module, list[Any]]:
+    import chemprop
+    from chemprop import data
+
+    molecules = ["CCO", "CC(=O)O", "c1ccccc1", "CCN(CC)CC", "Oc1ccccc1", "CC(C)=O", "C1CCOC1", "ClCCCl", "CC#N", "NCCO"]
+    points = [data.MoleculeDatapoint.from_smi(smiles, np.random.randn(1)) for smiles in molecules]
+    passing, head = {
+        "bond MPNN, MSE": (chemprop.nn.BondMessagePassing, chemprop.nn.RegressionFFN),
+        "atom MPNN, evidential": (chemprop.nn.AtomMessagePassing, chemprop.nn.EvidentialFFN),
+    }[name]
+    model = chemprop.models.MPNN(
+        passing(d_h=16, dropout=0.1), chemprop.nn.MeanAggregation(), head(input_dim=16, hidden_dim=16), batch_norm=True
+    )
+    return fit(model, data.build_dataloader(data.MoleculeDataset(points), batch_size=5, seed=0), callbacks)
+
+
+def train_pytorch_forecasting(name: str, callbacks: list[Any]) -> tuple[nn.Module, list[Any]]:
+    import pytorch_forecasting as forecasting
+
+    dataset = forecasting.TimeSeriesDataSet(
+        waves(),
+        time_idx="ds",
+        target="y",
+        group_ids=["unique_id"],
+        max_encoder_length=8,
+        max_prediction_length=4,
+        static_categoricals=["unique_id"],
+        time_varying_unknown_reals=["y"],
+        add_relative_time_idx=True,
+    )
+    model = getattr(forecasting, name).from_dataset(dataset, hidden_size=8, dropout=0.1)
+    return fit(model, dataset.to_dataloader(batch_size=8), callbacks)
+
+
+def train_neuralforecast(name: str, callbacks: list[Any]) -> tuple[nn.Module, list[Any]]:
+    from neuralforecast import NeuralForecast, models
+    from neuralforecast.losses.pytorch import DistributionLoss
+
+    options = {
+        "NHITS": {"mlp_units": [[16, 16]] * 3, "scaler_type": "robust"},
+        "PatchTST": {"hidden_size": 8, "linear_hidden_size": 16, "n_heads": 2, "encoder_layers": 1, "patch_len": 4},
+        "LSTM": {"encoder_hidden_size": 8, "decoder_hidden_size": 8, "loss": DistributionLoss("StudentT")},
+    }[name]
+    model = getattr(models, name)(
+        h=4, input_size=16, max_steps=STEPS, windows_batch_size=8, callbacks=callbacks, **options, **QUIET
+    )
+    forecaster = NeuralForecast([model], freq=1)
+    forecaster.fit(waves())
+    trained = forecaster.models[0]  # a deep copy, with copies of the callbacks
+    return trained, trained.trainer_kwargs["callbacks"]
+
+
+class LanguageModel(pl.LightningModule):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model.train()  # from_pretrained turns dropout off
+
+    def training_step(self, tokens: Tensor) -> Tensor:
+        return self.model(input_ids=tokens, labels=tokens).loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], lr=1e-3)
+
+
+def train_peft(name: str, callbacks: list[Any]) -> tuple[nn.Module, list[Any]]:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    text = "The ferry leaves at seven, and the bakery opens an hour later. Nobody on the island has ever complained."
+    tokens = AutoTokenizer.from_pretrained("distilbert/distilgpt2")(text, return_tensors="pt").input_ids
+    lora = LoraConfig(task_type="CAUSAL_LM", r=4, lora_dropout=0.1, target_modules=["c_attn"], fan_in_fan_out=True)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), lora)
+    return fit(LanguageModel(model), torch.utils.data.DataLoader(tokens[0].unfold(0, 6, 2), batch_size=2), callbacks)
+
+
+LIBRARIES: dict[str, tuple[Train, list[str]]] = {
+    "chemprop": (train_chemprop, ["bond MPNN, MSE", "atom MPNN, evidential"]),
+    "pytorch-forecasting": (train_pytorch_forecasting, ["TemporalFusionTransformer", "DeepAR"]),
+    "neuralforecast": (train_neuralforecast, ["NHITS", "PatchTST", "LSTM"]),
+    "peft": (train_peft, ["distilgpt2, LoRA"]),
+}
+
+
+def run(train: Train, name: str, callbacks: list[Any]) -> tuple[dict[str, bytes], list[Report]]:
+    """The final weights and buffers as bytes, since ``==`` equates the two zeros, and the guard's reports."""
+    pl.seed_everything(0, verbose=False)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(sys.stderr):
+        model, ran = train(name, callbacks)
+    weights = {key: value.numpy().tobytes() for key, value in model.state_dict().items()}
+    return weights, [report for callback in ran if isinstance(callback, GradGuard) for report in callback.reports]
+
+
+def measure(library: str, train: Train, name: str) -> bool:
+    """Print one row. A failure is left to the reader, as it may be a real fault in the library."""
+    plain, _ = run(train, name, [])
+    guarded, reports = run(train, name, [GradGuard(every_n_steps=2, on_failure="warn", evidence=False)])
+    verdicts, equal = Counter(report.verdict for report in reports), plain == guarded
+    # The least sensitive check, so that the figure holds for all of them.
+    fault = max((report.smallest_fault for report in reports if report), default=None)
+    cuts = sorted({f"{cut.module or 'root'} ({cut.operation})" for report in reports for cut in report.cuts})
+    cells = [
+        f"{library} {version(library)}",
+        name,
+        ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()) or "no checks",
+        "n/a" if fault is None else f"{fault:.1e}",
+        ", ".join(cuts) or "none",
+        "yes" if equal else "NO",
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    for report in reports:
+        if not report or report.cuts:
+            print(f"{library}, {name}: {report}", file=sys.stderr)
+    return equal and bool(reports) and "inconclusive" not in verdicts
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("libraries", nargs="*", help=f"any of {', '.join(LIBRARIES)}; all by default")
+    chosen = parser.parse_args().libraries or list(LIBRARIES)
+    if unknown := [library for library in chosen if library not in LIBRARIES]:
+        parser.error(f"unknown library: {', '.join(unknown)}")
+    print("| Library | Model | Verdicts | Smallest fault seen | Cuts | Weights equal |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    results = [measure(library, LIBRARIES[library][0], name) for library in chosen for name in LIBRARIES[library][1]]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
