@@ -14,6 +14,7 @@ import transformers as hf
 from torch import Tensor, nn
 
 Batch = tuple[Tensor, ...]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def be_quiet() -> None:
@@ -43,7 +44,7 @@ def fit(module: pl.LightningModule, batches: Iterable[Any], callbacks: list[Any]
         "enable_model_summary": False,
     }
     trainer = pl.Trainer(
-        **{"max_epochs": 1, "accelerator": "cpu", "devices": 1, **quiet, **options}, callbacks=callbacks
+        **{"max_epochs": 1, "accelerator": DEVICE, "devices": 1, **quiet, **options}, callbacks=callbacks
     )
     trainer.fit(module, torch.utils.data.DataLoader(list(batches), batch_size=None))
     return trainer

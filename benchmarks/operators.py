@@ -1,6 +1,6 @@
 """Run ``check_function`` on PyTorch's own operator samples, as they are and with a backward that is 1% too large.
 
-python benchmarks/operators.py [--samples N] [NAME ...]
+python -m benchmarks.operators [--samples N] [NAME ...]
 """
 
 import argparse

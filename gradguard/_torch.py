@@ -100,7 +100,6 @@ def describe_operator(op: Any) -> tuple[str, str, list[tuple[int, str]], bool]:
 
 
 def each_norm(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """One fused read on accelerators."""
     return torch._foreach_norm(tensors)
 
 

@@ -104,7 +104,8 @@ def _examine(case: Case) -> Findings:
     if close:
         return audit(case)
     raise Inconclusive(
-        f"running the step again gives a loss of {replay.recording.loss:.7g}, and the real one was {case.backprop.loss:.7g}. "
+        f"running the step again gives a loss of {replay.recording.loss:.7g}, "
+        f"and the real one was {case.backprop.loss:.7g}. "
         f"It depends on something that cannot be put back, such as a global. {WAYS_OUT}"
     )
 

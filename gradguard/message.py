@@ -1,9 +1,14 @@
 """A report in words."""
 
-import os
-from math import isnan
+from __future__ import annotations
 
-from gradguard.report import Cut, Report, Site
+import os
+from dataclasses import replace
+from math import isnan
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradguard.report import Cut, Report, Site
 
 MOST_LISTED = 5
 
@@ -24,7 +29,10 @@ def describe(report: Report) -> str:
 
 
 def summary(report: Report) -> str:
-    text = f"pass{_when(report)}: distance {with_error(report.distance, report.error_bar)} over {count(len(report.checked), 'tensor')}"
+    text = (
+        f"pass{_when(report)}: "
+        f"distance {with_error(report.distance, report.error_bar)} over {count(len(report.checked), 'tensor')}"
+    )
     text += f", {len(report.unexercised)} not exercised" if report.unexercised else ""
     text += f", {len(report.unresolved)} lost in rounding" if report.unresolved else ""
     return (
@@ -74,7 +82,7 @@ def describe_cut(cut: Cut) -> str:
 
 
 def place(site: Site) -> str:
-    return str(Site(site.module, site.operation, short(site.location)))
+    return str(replace(site, location=short(site.location)))
 
 
 def short(path: str) -> str:

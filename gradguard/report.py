@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gradguard.message import describe
+
 Verdict = Literal["pass", "fail", "inconclusive"]
 
 
@@ -110,8 +112,6 @@ class Report:
         return self.verdict == "pass"
 
     def __str__(self) -> str:
-        from gradguard.message import describe  # message needs this module's types
-
         return describe(self)
 
     def __repr__(self) -> str:

@@ -25,7 +25,7 @@ class Dashboard:
         self.page, self._address = page, address
 
     def show(self, tab: str, selector: str, count: int = 1) -> None:
-        """Open a tab, and wait until ``count`` elements match ``selector``. TensorBoard loads events in the background."""
+        """Open a tab, and wait until ``count`` elements match ``selector``. Events load in the background."""
         for _ in range(20):
             self.page.goto("about:blank")
             self.page.goto(f"{self._address}#{tab}")

@@ -15,9 +15,9 @@ from scripts.browser import dashboard
 
 LOGS, WIDTH = "lightning_logs/screenshot", 1120
 PANELS = [
-    ("custom_scalars", "tf-custom-scalar-margin-chart-card", 5, 235),
-    ("images", "tf-image-loader img", 4, 370),
-    ("text", "tf-markdown-view", 1, 530),
+    ("custom_scalars", "tf-custom-scalar-margin-chart-card", 5, 222),
+    ("images", "tf-image-loader img", 4, 360),
+    ("text", "tf-markdown-view", 1, 575),
 ]
 """Each is a tab, the elements to wait for, and the height to keep."""
 

@@ -92,7 +92,10 @@ class Checker:
 
     def _check_part(self, arguments: tuple[Any, ...], names: list[str], policy: Policy, seed: int) -> Report:
         """The whole batch does not fit, so backpropagate and check a part of it."""
-        reason = "the check ran out of memory. Later checks will sample fewer tensors; a smaller batch for a few steps also helps."
+        reason = (
+            "the check ran out of memory. Later checks will sample fewer tensors; "
+            "a smaller batch for a few steps also helps."
+        )
         try:
             size = keep = rerun.batch_size(arguments[0])
             for _ in range(MOST_HALVINGS):
@@ -105,7 +108,10 @@ class Checker:
                 except OutOfMemory:
                     continue
                 self.ran_out_of_memory = False
-                note = f"The whole batch did not fit in memory, so a backward pass on {keep} of its {size} examples was checked."
+                note = (
+                    "The whole batch did not fit in memory, "
+                    f"so a backward pass on {keep} of its {size} examples was checked."
+                )
                 return replace(report, notes=(*report.notes, note))
         except Exception as error:
             reason += f" On a part of the batch: {error}"

@@ -45,7 +45,8 @@ class Options:
         for alert in self.alerts:
             if not callable(alert):  # its value may be a secret URL
                 raise TypeError(
-                    f"alerts must be callables that take a Report, but one is a {type(alert).__name__}. For a URL, use gradguard.Webhook(url)."
+                    f"alerts must be callables that take a Report, but one is a {type(alert).__name__}. "
+                    "For a URL, use gradguard.Webhook(url)."
                 )
         _require(
             "watch_nonfinite", self.watch_nonfinite, isinstance(self.watch_nonfinite, bool), "True or False", TypeError

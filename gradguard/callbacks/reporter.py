@@ -98,7 +98,8 @@ class Reporter:
         if report.verdict == "pass":
             for cut in new_cuts:
                 self.warn(
-                    f'a cut in {describe_cut(cut)}. If it is deliberate: GradGuard(allow=["{os.path.basename(cut.location)}"])'
+                    f"a cut in {describe_cut(cut)}. If it is deliberate: "
+                    f'GradGuard(allow=["{os.path.basename(cut.location)}"])'
                 )
             if news and self._speaks:
                 say(f"the gradients are right again. {summary(report)}")

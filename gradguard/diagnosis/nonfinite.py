@@ -22,8 +22,11 @@ def is_finite(tensor: Tensor) -> bool:
 def nonfinite_names(gradients: Gradients) -> list[str]:
     """Reads each gradient once if all are finite."""
     present = {name: _torch.local_part(g) for name, g in gradients.items() if g is not None}
-    values = [_torch.stored_values(g) for g in present.values()]
-    if not values or isfinite(sum(to_floats(_torch.each_norm(values)))):
+    values = [_torch.stored_values(gradient) for gradient in present.values()]
+    # A sum is the CPU's fastest read, and accelerators have one fused kernel for all norms.
+    if not values or isfinite(
+        abs(sum(to_floats([g.sum() for g in values] if values[0].is_cpu else _torch.each_norm(values))))
+    ):
         return []
     return [name for name, gradient in zip(present, values, strict=True) if not is_finite(gradient)]
 

@@ -34,14 +34,16 @@ def blame_run(case: Case, findings: Findings) -> Blame:
             blame.add([site])
     if blame.culprits:
         blame.notes.append(
-            "Without the checkpoint the gradient is right. Look at use_reentrant, preserve_rng_state and state that the block changes."
+            "Without the checkpoint the gradient is right. Look at use_reentrant, "
+            "preserve_rng_state and state that the block changes."
         )
     elif replay.peers.any(replay.recording.compiled):
         blame.add(_compiled_regions(case, findings))
         blame.notes.append("The eager backward is right, and the compiled one is wrong.")
     else:
         blame.notes.append(
-            "Running the same backward again gives the right gradient: look for a race, or for a hook set outside the step."
+            "Running the same backward again gives the right gradient: "
+            "look for a race, or for a hook set outside the step."
         )
     return blame
 

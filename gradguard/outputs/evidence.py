@@ -1,4 +1,4 @@
-"""Evidence folders: enough of a failing step to check it again in another process. ``docs/formats.md`` has the layout."""
+"""Evidence folders: enough of a failing step to check it again elsewhere. ``docs/formats.md`` has the layout."""
 
 import itertools
 import json

@@ -44,7 +44,7 @@ def _clamp(sides: tuple[Any, ...], x: Tensor, low: Any = None, high: Any = None)
 
 
 def _remainder(result: Tensor, a: Any, b: Any) -> Tensor:
-    return ((a - result.float()) / b).round()
+    return torch.round((a - result.float()) / b)
 
 
 def _either(sides: tuple[Tensor, Tensor], a: Tensor, b: Tensor) -> Tensor:

@@ -127,7 +127,7 @@ class CallMode(TorchFunctionMode):
 
     def _gather(self, tensor: Tensor) -> Tensor:
         standin = self._context.standins.redirect(tensor)
-        return GatherShards.apply(standin, len(tensor)) if _torch.is_sharded(tensor) else standin  # type: ignore[no-any-return]
+        return GatherShards.apply(standin, len(tensor)) if _torch.is_sharded(tensor) else standin
 
     def _apparent(self, dtype: torch.dtype) -> torch.dtype:
         """Promoted tensors still say float32, so that dtype checks and ``finfo`` take the course they really take."""

@@ -195,7 +195,7 @@ class Replay:
             # Compiled code that meets a dispatch mode stays eager for good, so the stance must come first.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             # TorchScript would count replays among its profiling runs, and switch kernels at another step.
-            stack.enter_context(torch.jit.optimized_execution(False))
+            stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
             stack.enter_context(torch.set_grad_enabled(plan.grad))
             if plan.grad and not (plan.backward or plan.keep_graph):
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_kept))

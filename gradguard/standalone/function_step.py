@@ -72,7 +72,7 @@ class FunctionStep:
         return self._project([(i, out) for i, out in enumerate(self.outputs) if i not in self.ignored], seed=0)
 
     def second_order(self, first: Callable[[], Tensor], scale: Tensor) -> Tensor:
-        """A projection of the gradient. ``scale`` is checked too, which tests the backward's own dependence on its input."""
+        """A projection of the gradient. Checking ``scale`` too tests its dependence on the upstream gradient."""
         standins = current().standins
         leaves = [standins.redirect(tensor) for tensor in self.tensors.values()]
         gradients = torch.autograd.grad(

@@ -196,7 +196,8 @@ def _repeatable(fn: Callable[[Tensor], Any], x: Tensor) -> Iterator[Flat]:
         outputs = [out for out in tensors_in(result) if out.dtype in EPSILON]
         if not outputs:
             raise TypeError(
-                f"the function returned no floating-point tensor, but a {getattr(result, 'dtype', type(result).__name__)}"
+                "the function returned no floating-point tensor, "
+                f"but a {getattr(result, 'dtype', type(result).__name__)}"
             )
         return torch.cat(
             [(torch.view_as_real(out.resolve_conj()) if out.is_complex() else out).reshape(-1) for out in outputs]

@@ -57,6 +57,7 @@ def as_real_array(name: str, value: Any) -> NDArray[np.floating[Any]]:
 def require_small_jacobian(outputs: int, inputs: int, cheaper: str) -> None:
     if outputs * inputs > MOST_JACOBIAN_ENTRIES:
         raise ValueError(
-            f"a Jacobian of {outputs:,} outputs by {inputs:,} inputs would need {outputs * inputs * 8 / 1e9:,.1f} GB of "
+            f"a Jacobian of {outputs:,} outputs by {inputs:,} inputs would need "
+            f"{outputs * inputs * 8 / 1e9:,.1f} GB of "
             f"memory in float64, and the limit is {MOST_JACOBIAN_ENTRIES:,} entries. {cheaper} needs no Jacobian."
         )

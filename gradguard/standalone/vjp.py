@@ -231,7 +231,10 @@ def _misdirected_sum(rule: _Rule, analytic: Array, numerical: Array) -> str | No
     if np.allclose(analytic * len(sources) / rule.x.size, numerical, rtol=1e-4, atol=scale):
         return "the sum over broadcast axes is wrong: the rule takes their mean"
     if ((np.abs(analytic) > scale) != (np.abs(numerical) > scale)).any():
-        return "the sum over broadcast axes is missing or wrong: the rule collects other outputs than those that an entry of x feeds"
+        return (
+            "the sum over broadcast axes is missing or wrong: "
+            "the rule collects other outputs than those that an entry of x feeds"
+        )
     return None
 
 
@@ -245,6 +248,7 @@ def _worst_entries(rule: _Rule, analytic: Array, numerical: Array) -> tuple[str,
                 list(map(int, np.unravel_index(i, shape))) for i, shape in ((row, rule.shape), (column, rule.x.shape))
             )
             notes.append(
-                f"d out{output or ''} / d x{entry or ''}: the rule gives {analytic[row, column]:.6g}, and differences {numerical[row, column]:.6g}."
+                f"d out{output or ''} / d x{entry or ''}: the rule gives {analytic[row, column]:.6g}, "
+                f"and differences {numerical[row, column]:.6g}."
             )
     return tuple(notes)

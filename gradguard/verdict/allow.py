@@ -23,7 +23,8 @@ class Allowances:
                 isinstance(entry, type) and issubclass(entry, nn.Module | torch.autograd.Function)
             ):
                 raise TypeError(
-                    "allow takes module-name globs, 'file.py:line' call sites, and Module or autograd.Function classes, "
+                    "allow takes module-name globs, 'file.py:line' call sites, "
+                    "and Module or autograd.Function classes, "
                     f"but got {entry!r}"
                 )
         texts = [entry for entry in entries if isinstance(entry, str)]

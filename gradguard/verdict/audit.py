@@ -124,7 +124,8 @@ def _combine(case: Case, findings: Findings, comparison: Comparison, profile: Pr
     findings.distance = max(findings.distance, worst)
     if coarse and findings.gauge and target_of(findings.gauge) <= TARGET:
         findings.notes.append(
-            "The backward rule was also checked in a wider dtype, where a fault that is not tied to 16 bits shows at 1%."
+            "The backward rule was also checked in a wider dtype, "
+            "where a fault that is not tied to 16 bits shows at 1%."
         )
 
 

@@ -62,7 +62,8 @@ def _comparable(case: Case, eager: Findings) -> Gradients:
     comparable = {n: g for n, g in case.backprop.gradients.items() if n not in behind and n not in eager.unexercised}
     if not comparable:
         raise Inconclusive(
-            "the compiled code draws its own random numbers, and every sampled tensor lies behind a cut or a surrogate. "
+            "the compiled code draws its own random numbers, "
+            "and every sampled tensor lies behind a cut or a surrogate. "
             "Set torch._inductor.config.fallback_random = True to check it."
         )
     return comparable

@@ -53,7 +53,8 @@ def agreement(gauge: Gauge, profile: Profile, result: Survey) -> Findings:
         raise Inconclusive("no sampled tensor has a gradient, and the loss is too noisy to confirm that none is due.")
     if result.only_aligned:
         findings.notes.append(
-            "Rounding limited this check to errors in each gradient's size; errors in direction must be larger to be seen."
+            "Rounding limited this check to errors in each gradient's size; "
+            "errors in direction must be larger to be seen."
         )
     return findings
 

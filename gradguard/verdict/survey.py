@@ -96,7 +96,7 @@ def survey(gauge: Gauge, profile: Profile, *, quick: bool, null: Collection[str]
             return result
         result.take(sweep, target)
     if not gauge.exact and not quick:
-        # Along the gradient a small step changes the loss much more, and more cleanly still for a few tensors at a time.
+        # Along the gradient a small step changes the loss much more, most cleanly for a few tensors at a time.
         for split in (lambda loud: [loud] if len(loud) > 1 else []), in_groups:
             for group in split([name for name in pending() if not profile.is_quiet(name)]):
                 if not result.objection:

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PINNED := -c constraints.txt
+
+.PHONY: demo test lint bench operators libraries versions install-check screenshot
+
+demo: .venv/.demo
+	$(BIN)/python examples/digits.py
+
+test: .venv/.test
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(PARTS)
+
+operators: .venv/.bench
+	$(BIN)/python -m benchmarks.operators
+
+screenshot: .venv/.test
+	$(BIN)/python -m scripts.screenshot
+
+install-check:
+	PYTHON=$(PYTHON) scripts/install_check.sh
+
+libraries:
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/pip install -q $(PINNED) -e . -r benchmarks/libraries.txt
+	.venv-libraries/bin/python benchmarks/libraries.py
+
+versions: versions-oldest versions-newest
+
+versions-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install -q -c scripts/$*.txt -e '.[test]'
+	.venv-$*/bin/pytest -q -n 2
+
+.venv/.%: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q $(PINNED) -e '.[$*]'
+	touch $@

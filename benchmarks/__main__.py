@@ -1,0 +1,30 @@
+"""Print the tables of ``docs/benchmark.md``.
+
+python -m benchmarks [cost] [overhead] [memory] [detection] [architectures] [alternatives] [soak]
+"""
+
+import platform
+import sys
+
+import torch
+
+from benchmarks import alternatives, cost, detection, memory
+from benchmarks.models import DEVICE, be_quiet
+
+PARTS = {
+    "cost": cost.check_cost,
+    "overhead": cost.default_overhead,
+    "memory": memory.peak_memory,
+    "detection": detection.small_faults,
+    "architectures": detection.architectures,
+    "alternatives": alternatives.side_by_side,
+    "soak": detection.soak,
+}
+
+if unknown := set(sys.argv[1:]) - set(PARTS):
+    sys.exit(f"unknown parts {sorted(unknown)}; choose from {list(PARTS)}")
+be_quiet()
+print(f"torch {torch.__version__} on {DEVICE}, {torch.get_num_threads()} threads, {platform.machine()}")
+for name in sys.argv[1:] or PARTS:
+    print(f"\n## {name}\n", flush=True)
+    PARTS[name]()

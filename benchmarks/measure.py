@@ -1,0 +1,64 @@
+"""Timing from outside the guard, and Markdown tables."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import median
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+
+from gradguard.replay.plan import Plan
+from gradguard.replay.replay import Replay
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class Stopwatch(pl.Callback):
+    """The time from the start of each batch to the start of the next, which includes every hook of the guard."""
+
+    def __init__(self) -> None:
+        self._marks: list[float] = []
+
+    def on_train_batch_start(self, *args: Any) -> None:
+        self._marks.append(now())
+
+    def on_train_epoch_end(self, *args: Any) -> None:
+        self._marks.append(now())
+
+    @property
+    def seconds(self) -> list[float]:
+        return [later - earlier for earlier, later in zip(self._marks, self._marks[1:], strict=False)]
+
+
+@contextmanager
+def counting_replays() -> Iterator[list[Plan]]:
+    plans, attempt = list[Plan](), Replay._attempt
+
+    def counted(self: Replay, plan: Plan, *args: Any) -> Any:
+        plans.append(Plan(plan.dtype))
+        return attempt(self, plan, *args)
+
+    Replay._attempt = counted
+    try:
+        yield plans
+    finally:
+        Replay._attempt = attempt
+
+
+def spread(values: Sequence[float], digits: int = 1) -> str:
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def header(*cells: str) -> None:
+    row(*cells)
+    print("|" + "---|" * len(cells))
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -1,0 +1,39 @@
+"""Peak memory with and without the guard, each in a process of its own."""
+
+import resource
+import subprocess
+import sys
+
+import torch
+
+from benchmarks.measure import header, row
+from benchmarks.models import DEVICE, MODELS, Lit, be_quiet, fit
+from gradguard import GradGuard
+
+
+def peak_megabytes() -> float:
+    return (
+        torch.cuda.max_memory_allocated() / 1e6
+        if DEVICE == "cuda"
+        else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    )
+
+
+def peak_memory() -> None:
+    """The memory of the interpreter and its imports is taken off both sides."""
+    header("Model", "Unguarded, MB", "Guarded, MB", "Ratio")
+    for name in ("distilgpt2", "GPT-2 with LoRA"):
+        command = [sys.executable, "-m", "benchmarks.memory", name]
+        plain, guarded = (
+            float(subprocess.check_output([*command, *flag], text=True).split()[-1]) for flag in ([], ["guarded"])
+        )
+        row(name, f"{plain:.0f}", f"{guarded:.0f}", f"{guarded / plain:.2f}")
+
+
+if __name__ == "__main__":
+    be_quiet()
+    model, guards = MODELS[sys.argv[1]], [GradGuard(every_n_steps=2)] * (len(sys.argv) > 2)
+    imports = peak_megabytes()
+    fit(Lit(model.build()), [model.batch() for _ in range(3)], guards)
+    assert all(report for guard in guards for report in guard.reports)
+    print(peak_megabytes() - imports)

@@ -1,0 +1,83 @@
+"""The private names in ``_torch.py`` and ``_lightning.py``. A failure here says which one a new release has moved."""
+
+import ast
+import functools
+import importlib
+
+import pytest
+import torch
+
+from gradguard import _torch
+from gradguard.callbacks import _lightning
+from tests.helpers import ROOT, Net, Scale, fit
+
+TORCH = """
+    _C.DisableTorchFunction _C._EnableTorchFunction _C._DisableTorchDispatch _C._set_grad_enabled
+    _C._current_autograd_node _C._are_functorch_transforms_active _C._get_fp32_precision_getter
+    _C._autograd._unsafe_set_version_counter _C._autograd._get_sequence_nr _foreach_norm _standard_gamma_grad
+    autograd.graph._engine_run_backward autograd.function._SingleLevelFunction
+    nn.modules._functions.BackwardHookFunction utils._python_dispatch.TorchDispatchMode utils._pytree.tree_flatten
+    utils.checkpoint._checkpoint_without_reentrant_generator
+    Tensor._version Tensor._backward_hooks Tensor._post_accumulate_grad_hooks Tensor._values
+    distributed.fsdp.FSDPModule._get_fsdp_state
+"""
+
+
+@pytest.mark.parametrize("path", TORCH.split())
+def test_pytorch_still_has(path):
+    importlib.import_module("torch.distributed.fsdp")
+    assert functools.reduce(getattr, path.split("."), torch) is not None
+
+
+def test_autograd_nodes_are_numbered_and_know_their_function():
+    number = _torch.next_node_number()
+    node = Scale.apply(torch.ones(1, requires_grad=True), 1.0).grad_fn
+    assert (_torch.node_number(node), _torch.function_of(node)) == (number, Scale)
+
+
+def test_operators_describe_themselves():
+    assert _torch.describe_operator(torch.ops.aten.add_.Tensor) == ("aten", "add_", [(0, "self")], False)
+    assert _torch.describe_operator(torch.ops.aten.t.default) == ("aten", "t", [], True)
+
+
+def test_a_function_bound_before_the_patch_is_intercepted():
+    bound = Scale.apply
+    with _torch.intercepting_functions(lambda cls, apply, args, kwargs: cls):
+        assert bound(torch.ones(1), 1.0) is Scale
+    assert bound(torch.ones(1), 1.0) == 1
+
+
+def test_a_compiled_region_shows_on_the_stack_when_it_runs_eagerly():
+    def inside():
+        frame, found = _torch.caller(), False
+        while frame := frame.f_back:
+            found |= _torch.is_compile_wrapper(frame)
+        return found
+
+    with torch.compiler.set_stance("force_eager"):
+        assert (inside(), torch.compile(inside, backend="eager")()) == (False, True)
+
+
+def test_lightning_still_has_what_we_read():
+    trainer = fit(module := Net())
+    assert (_lightning.batch_number(trainer), _lightning.logger_step(trainer)) == (2, 3)
+    assert callable(_lightning.optimization_loop(trainer).run)
+    assert _lightning.optimizer_wrappers(trainer)[0].optimizer is trainer.optimizers[0]
+    assert module._param_requires_grad_state == {}
+
+
+def test_private_names_stay_in_their_two_modules():
+    ours = {"_workings", "_torch", "_lightning", "_fields", "_getframe"}
+    for path in set((ROOT / "gradguard").rglob("*.py")) - {
+        ROOT / "gradguard/_torch.py",
+        ROOT / "gradguard/callbacks/_lightning.py",
+    }:
+        for node in ast.walk(ast.parse(path.read_text())):
+            private = (
+                isinstance(node, ast.Attribute)
+                and node.attr.startswith("_")
+                and not node.attr.startswith(("__", "_gradguard"))
+            )
+            assert not private or node.attr in ours or ast.unparse(node.value) == "self", (
+                f"{path}:{node.lineno} uses {node.attr}"
+            )
