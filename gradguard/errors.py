@@ -24,8 +24,12 @@ class Inconclusive(Exception):
     """Ends a check without a verdict. The message gives the reason and the remedy. Never reaches the user."""
 
 
-class TooFaint(Inconclusive):
-    """The differences were clean, and the gradients too small for them. No coarser reference will do better."""
+class Unresolved(Inconclusive):
+    """Noise would hide a fault in too many tensors."""
+
+
+class TooFaint(Unresolved):
+    """The differences were clean, so no coarser reference will do better."""
 
 
 class TryAgain(Inconclusive):

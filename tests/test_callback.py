@@ -249,6 +249,18 @@ def test_ctrl_c_restores_everything_and_propagates(by_signal):
     assert not gradguard.is_checking()
 
 
+def test_running_out_of_memory_while_the_real_gradient_is_copied(monkeypatch):
+    def clone(tensor, *args, original=torch.Tensor.clone):
+        if tensor.shape == (32, 8) and torch._C._current_autograd_node() is not None:
+            raise torch.OutOfMemoryError("no room")
+        return original(tensor, *args)
+
+    monkeypatch.setattr(torch.Tensor, "clone", clone)
+    run = harmless(Net, data=lambda: batches(2), accumulate_grad_batches=2)
+    assert run.verdicts == ["pass", "inconclusive"]
+    assert "out of memory" in run.reports[1].reason
+
+
 def test_a_step_that_cannot_be_repeated_is_inconclusive():
     class Drifting(Net):
         calls = 0
@@ -329,3 +341,8 @@ def test_a_wrong_option_is_refused_at_construction(options, error, words):
 def test_a_glob_that_matches_nothing_is_refused_at_set_up(options, words):
     with pytest.raises(ValueError, match=words):
         fit(Net(), GradGuard(**options))
+
+
+def test_a_flat_loss_is_warned_of():
+    with pytest.warns(GradGuardWarning, match="no sampled parameter had a gradient"):
+        assert first_report(Net(), loss_fn=lambda module, batch: 0 * module.loss(batch)).checked == ()

@@ -379,3 +379,83 @@ def test_a_gradient_that_goes_nowhere_is_warned_of_once():
         assert_passes(harmless(Forgetful))
     (message,) = (str(warning.message) for warning in caught if warning.category is GradGuardWarning)
     assert "no optimizer holds: first.weight, first.bias" in message
+
+
+def masked_attention(size):
+    def attend(x):
+        mask = torch.zeros(len(x), len(x))
+        mask[0], mask[:, 1] = size, size
+        return (x @ x.T + mask).softmax(1) @ x
+
+    return attend
+
+
+def distances(x):
+    squares = x.square().sum(1)
+    return x + (squares[:, None] + squares - 2 * x @ x.T).clamp(min=1e-12).sqrt().mean(1, keepdim=True)
+
+
+class InPlaceKernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        np.multiply(array := x.detach().numpy(), 2, out=array)
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def in_place_kernel(x):
+    InPlaceKernel.apply(x := x.float() * 1)
+    return x
+
+
+class CastingKernel(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return torch.from_numpy(np.sin(x.detach().numpy()))
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0].cos()
+
+
+AWKWARD = {
+    "a row masked with -1e9": masked_attention(-1e9),
+    "a row masked with the lowest number": masked_attention(torch.finfo(torch.float32).min),
+    "torch.device": lambda x: x.to(torch.device("cpu")),
+    "fake quantisation": lambda x: torch.fake_quantize_per_tensor_affine(x.float(), 0.05, 0, -128, 127),
+    "a clamp before a root": distances,
+    "an in-place kernel": in_place_kernel,
+    "custom_fwd": CastingKernel.apply,
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_an_awkward_layer_passes_and_hides_no_fault_on_either_side(name, precision):
+    def build(before=1.0, after=1.0):
+        return Net(nn.Sequential(Fault(before), Apply(AWKWARD[name]), Fault(after)))
+
+    options = {"precision": precision, "data": lambda: batches(2)}
+    assert_passes(harmless(build, **options))
+    assert_names(harmless(lambda: build(before=1.01), **options), "middle.0")
+    assert_names(harmless(lambda: build(after=1.01), **options), "middle.2")
+
+
+def test_a_float8_round_trip_and_a_saturated_sigmoid_are_no_faults():
+    assert_passes(harmless(lambda: Net(Apply(lambda x: (1e3 * x).div(1e3).to(torch.float8_e5m2).to(x.dtype)))))
+    assert "fail" not in harmless(lambda: Net(Apply(lambda x: (1 - (25 * x).sigmoid() + 1e-8).log()))).verdicts
+
+
+def test_rebinding_data_is_blamed_on_its_line():
+    def binarise(x):
+        x = x * 1
+        x.data = x.data.sign()
+        return x
+
+    assert first_report(Net(Apply(binarise))).culprit.location == line_of(binarise, "sign")

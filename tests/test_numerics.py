@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradguard import check_function
+from gradguard import check_function, compare
 from gradguard.probes.directions import Noise, RandomPart
 from gradguard.probes.gaps import exact_gaps
 from gradguard.probes.gauges import differentiate
@@ -145,3 +145,10 @@ def test_a_grouped_product_has_a_float64_form(factor):
     inputs = torch.randn(16, 8, requires_grad=True), torch.randn(3, 8, 8, requires_grad=True)
     report = check_function(lambda x, w: F.grouped_mm(x, Scale.apply(w, factor), offs=ends), *inputs)
     assert (list(report.broken), report.error_bar < 1e-5) == (["inputs[1]"] * (factor != 1), True)
+
+
+def test_imitated_rounding_keeps_lazy_conjugates():
+    a, b = (torch.randn(2, 8, 8, dtype=torch.complex64, requires_grad=True) for _ in range(2))
+    report = compare(torch.bmm, torch.bmm, a, b)
+    assert report
+    assert report.smallest_fault < 1e-4

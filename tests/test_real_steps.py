@@ -1,5 +1,6 @@
 """Steps that are not pure functions, as real projects write them."""
 
+import array
 import itertools
 import os
 import queue
@@ -370,3 +371,44 @@ def test_torchscript_and_function_transforms():
     )
     slope = torch.vmap(torch.func.grad(lambda row: row.sin().prod().tanh() + row.square().sum()))
     sound_and_caught(lambda factor: Net(nn.Sequential(Fault(factor), Apply(slope))), module="middle.0")
+
+
+NOISE = np.random.default_rng(0)
+
+
+def test_state_in_odd_places():
+    class Odd(Net):
+        def __init__(self, factor):
+            super().__init__(factor)
+            NOISE.bit_generator.state = np.random.default_rng(0).bit_generator.state
+            self.records, self.numbers = [{"priority": 1.0} for _ in range(2000)], array.array("d")
+            self.large, numbers = torch.zeros(2_000_000), itertools.count(1)
+            self.loader = torch.utils.data.DataLoader(
+                range(99), shuffle=True, generator=torch.Generator().manual_seed(0)
+            )
+            self.take = lambda: next(numbers)
+
+        def loss(self, batch):
+            self.records[7]["priority"] /= 2
+            self.large.numpy()[3] += 1
+            self.numbers.append(NOISE.random() + self.take() + next(iter(self.loader)).item())
+            return super().loss(batch) * self.numbers[-1]
+
+        def trace(self):
+            return self.records[7], self.large[3].item(), self.numbers.tolist()
+
+    sound_and_caught(Odd)
+
+
+def test_an_iterator_that_nothing_can_replace_is_named_before_any_replay():
+    class Paired(SecondStream):
+        def __init__(self):
+            super().__init__(1.0, None)
+            del self.stream
+            self.pair = (iter(torch.randn(9, 8)), None)
+
+        stream = property(lambda self: self.pair[0], lambda self, value: None, lambda self: None)
+
+    run = harmless(Paired)
+    assert run.verdicts == ["inconclusive"] * 3
+    assert "self.pair[0]" in run.reports[0].reason

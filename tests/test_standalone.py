@@ -248,3 +248,29 @@ def test_gradcheck():
     assert gradcheck(lambda x: Scale.apply(x, 1.01), rand(3)) is False
     assert gradcheck(torch.exp, rand(3, dtype=torch.complex64)) is True
     assert gradcheck(F.dropout, rand(9)) is True
+
+
+def test_a_loss_that_was_computed_beforehand_is_no_pass():
+    model = nn.Linear(2, 2)
+    out = model(torch.ones(2))
+    assert check_model(model, out.sum).verdict == "inconclusive"
+
+
+def test_a_large_output_does_not_drown_a_small_one():
+    assert check_function(lambda x: (1e4 * x, Scale.apply(x.sin(), 2.0)), rand(5)).verdict == "fail"
+
+
+def test_under_inference_mode():
+    x = rand(3)
+    with torch.inference_mode():
+        assert check_function(torch.sin, x)
+
+
+def test_a_loss_that_pulls_from_an_iterator_loses_no_item():
+    model, items = nn.Linear(2, 1), iter(torch.ones(3, 2))
+    assert "items" in check_model(model, lambda: model(next(items)).sum()).reason
+    assert len(list(items)) == 3
+
+
+def test_the_default_step_stays_inside_the_domain():
+    np.testing.assert_allclose(numerical_jacobian(np.log, np.array([1e-7, 1.0])), np.diag([1e7, 1]), rtol=1e-6)

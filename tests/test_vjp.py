@@ -99,3 +99,8 @@ def test_x_is_never_modified():
 def test_bad_input(x, error, words):
     with pytest.raises(error, match=words):
         check_vjp(np.sin, lambda g, x: g, x)
+
+
+def test_entries_of_very_different_sizes():
+    assert check_vjp(np.log, lambda g, x: g / x, [1e-8, 1e-3, 5.0])
+    assert check_vjp(np.exp, lambda g, x: g * np.exp(x) * (x > 0), [-5.0, -1.0, 30.0]).verdict == "fail"

@@ -84,6 +84,7 @@ class Checker:
         self, batch: Any, loss_fn: Any, names: list[str], policy: Policy, peers: Peers, seed: int
     ) -> Report:
         step = self._step(rerun.start_of(self._trainer, self._module, (batch,)), (), 0, peers)
+        step.start.streams.fixed.clear()  # the user vouches for this loss
         step = replace(step, run=partial(rerun.supplied_loss, self._trainer, self._module, batch, loss_fn))
         report = check(step, names, policy, self.memory, seed)
         return replace(

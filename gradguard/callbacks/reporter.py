@@ -101,6 +101,11 @@ class Reporter:
                     f"a cut in {describe_cut(cut)}. If it is deliberate: "
                     f'GradGuard(allow=["{os.path.basename(cut.location)}"])'
                 )
+            if not report.checked and said.first_time("no gradient"):
+                self.warn(
+                    f"no sampled parameter had a gradient at step {report.step}, "
+                    "and none was due: the loss is flat there."
+                )
             if news and self._speaks:
                 say(f"the gradients are right again. {summary(report)}")
         elif new_reason:

@@ -44,8 +44,7 @@ class CutMeter:
         """The cuts that matter, measured when they are first met."""
         known = self._case.memory.cuts
         unknown = [site for site in self._sites if site not in known and self._reach([site])]
-        certain = self._verified and len(unknown) == 1  # holding it is what made the gradient agree
-        for site in unknown if certain else self._relevant(unknown):
+        for site in self._relevant(unknown):
             known[site] = self._measure(site)
         return sorted((known[site] for site in self._sites if site in known), key=lambda pair: -pair[0].share)
 
@@ -71,14 +70,14 @@ class CutMeter:
         names = set().union(*replay.peers.gather(local))
         return [name for name in replay.step.parameters if name in names]
 
-    def _reconnected(self, sites: Collection[Site]) -> tuple[_Reconnected, Profile]:
+    def _reconnected(self, sites: Collection[Site], *, verified: bool) -> tuple[_Reconnected, Profile]:
         case, findings = self._case, self._findings
         self._gauge = self._gauge or LossGauge(case.replay, replace(findings.plan, observer=None))
         self._profile = self._profile or Profile(case.replay, findings.subject or case.backprop.gradients)
-        return _Reconnected(self._gauge, sites, self._profile, verified=self._verified), self._profile
+        return _Reconnected(self._gauge, sites, self._profile, verified=verified), self._profile
 
     def _matters(self, sites: Collection[Site], names: list[str]) -> bool:
-        gauge, profile = self._reconnected(sites)
+        gauge, profile = self._reconnected(sites, verified=False)  # so that the screen's own misfit cancels
         names = [name for name in names if name in profile.gradients]
         scaling = profile.scaling(names, gauge.change(profile, names), gauge.cap)
         for _ in range(2 if names else 0):
@@ -99,7 +98,7 @@ class CutMeter:
 
     def _measure(self, site: Site) -> tuple[Cut, Gap]:
         names = self._reach([site])
-        gauge, profile = self._reconnected([site])
+        gauge, profile = self._reconnected([site], verified=self._verified)
         if "grad" in site.operation.replace("no_grad", "") and len(names) <= MOST_GROUPS:
             # A derivative need not depend on every parameter that the differentiated value does.
             names = [name for name in names if name not in profile.gradients or self._matters([site], [name])]

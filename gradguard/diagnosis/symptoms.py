@@ -84,7 +84,7 @@ def symptom_of(case: Case, findings: Findings, name: str) -> Symptom:
         typical = gap.size / len(real_entries(gradient).nonzero()) ** 0.5 if gap.backprop else 0.0
         right = sum(abs(g - n) < 0.01 * typical for g, n in entries)
         if len(entries) == ENTRIES_WIGGLED and right >= len(entries) / 4:
-            extent = f"wrong only in some entries: {len(entries) - right} of {len(entries)} that were wiggled"
+            extent = f"wrong only in some entries: {right} of the {len(entries)} that were wiggled are right"
     scale = case.backprop.scale
     return Symptom(
         kind_of(gap, missing=gradient is None, extent=extent), tuple((g / scale, n / scale) for g, n in entries)

@@ -15,13 +15,16 @@ from gradguard.replay.calls import hook_site
 from gradguard.replay.context import Context, current
 from gradguard.replay.cuts import writes_first_argument
 from gradguard.replay.plan import Observer
-from gradguard.replay.sites import definition
+from gradguard.replay.sites import definition, is_custom
 from gradguard.replay.standins import name_of
 from gradguard.report import Site
 from gradguard.tensors import EPSILON, same_bits, storage_address, tensors_in
 
 Edge = tuple[Any, int]
 """An autograd node, and which of its forward outputs."""
+
+
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Sighting(NamedTuple):
@@ -46,7 +49,7 @@ class Call:
 
     @property
     def is_custom(self) -> bool:
-        return isinstance(self.function, type)
+        return is_custom(self.function)
 
 
 class Write(NamedTuple):
@@ -76,6 +79,7 @@ class Graph(Observer):
         """For each edge, the nodes that sent a gradient along it, with what they sent."""
         self.received: dict[Edge, Tensor] = {}
         self.root: Edge = (None, 0)
+        self.rounded_away: set[int] = set()
         self.spoilers: dict[Any, Site] = {}
         """The custom nodes that overwrite the gradient that they receive."""
         self._handles: list[Any] = []
@@ -92,7 +96,7 @@ class Graph(Observer):
                 self.hooks[args[0].grad_fn, args[0].output_nr].append(hook_site(context, args[1]))
             elif inputs and _writes_unseen(function, inputs[0]):
                 site = Site(call.site.module, "an in-place write that autograd does not see", call.applied_at)
-                self.writes.append(Write(site, storage_address(inputs[0]), index))
+                self.writes.append(Write(site, storage_address(inputs[function == _SET_DATA]), index))
         self.calls.append(call)
         result = run()
         with _torch.unobserved():
@@ -116,7 +120,7 @@ class Graph(Observer):
             getattr(function, "__self__", None) if function.__name__ == "__get__" else function, "__name__", ""
         )
         here = context.locator.here(f"the built-in backward of {name}")
-        site = context.locator.function_site(function) if isinstance(function, type) else here
+        site = context.locator.function_site(function) if is_custom(function) else here
         return Call(site, here.location, function, _torch.next_node_number())
 
     def _sight(self, tensors: list[Tensor], call: int, *, is_result: bool) -> None:
@@ -131,7 +135,7 @@ class Graph(Observer):
         return index if index >= 0 and number < self.calls[index].end_node else None
 
     def before_backward(self, loss: Tensor) -> None:
-        self.root = (loss.grad_fn, loss.output_nr)
+        self.root, self.rounded_away = (loss.grad_fn, loss.output_nr), current().rounded_away
         pending, seen = [loss.grad_fn], set()
         while pending:
             node = pending.pop()
@@ -192,7 +196,7 @@ def parameter_of(node: Any) -> str | None:
 
 
 def _writes_unseen(function: Any, target: Tensor) -> bool:
-    if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+    if function == _SET_DATA:
         return True
     writes = writes_first_argument(function) and function not in (Tensor.requires_grad_, Tensor.detach_)
     return writes and not (target.requires_grad and torch.is_grad_enabled())

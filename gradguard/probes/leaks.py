@@ -1,9 +1,12 @@
 """Find the accounts of a ledger that leak beyond doubt."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from gradguard.probes.gauges import Points
 from gradguard.probes.ledger import Account, Ledger
 from gradguard.probes.profile import Profile
 from gradguard.replay.recording import parameters_behind
@@ -36,28 +39,29 @@ def find_leaks(ledger: Ledger, names: list[str]) -> Balance:
     profile = Profile(ledger.replay, {name: ledger.gradients[name] for name in names})
     sizes, certain = np.zeros(len(ledger.accounts)), np.zeros(len(ledger.accounts), dtype=bool)
     countable = np.array([not (account.excused or account.communicates) for account in ledger.accounts], dtype=bool)
-    # Along the gradient a coarse dtype's rounding averages out, so those directions come second.
-    for aligned in (False,) if ledger.exact else (False, True):
-        for factor, stride in ledger.ladder[: 1 if ledger.exact else None]:
-            scaling = profile.scaling(
-                names, factor * ledger.change(profile, names, aligned=aligned), ledger.cap, aligned=aligned
-            )
-            count = 2 if ledger.exact else 4
-            readings = [
-                ledger.leaks(profile.direction(scaling), 4, stride)
-                for _ in range(count if ledger.replay.peers.any(bool(scaling.steps)) else 0)
-            ]
-            if not readings:
-                continue
-            size, error = (
-                np.sqrt(np.mean(np.square(part), axis=0)) / scaling.change for part in zip(*readings, strict=True)
-            )
-            found = size > np.maximum(SMALLEST_LEAK, (20 if ledger.exact else 8) * error)
-            sizes = np.where(certain | (~found & (sizes > 0)), sizes, size)
-            certain |= found
-            if ledger.replay.peers.any(bool((certain & countable).any())):
-                return _balance(ledger, sizes.tolist(), certain.tolist())
+    for size, error in _imbalances(ledger, profile):
+        found = size > np.maximum(SMALLEST_LEAK, (20 if ledger.exact else 8) * error)
+        sizes = np.where(certain | (~found & (sizes > 0)), sizes, size)
+        certain |= found
+        if ledger.replay.peers.any(bool((certain & countable).any())):
+            break
     return _balance(ledger, sizes.tolist(), certain.tolist())
+
+
+def _imbalances(ledger: Ledger, profile: Profile) -> Iterator[tuple[NDArray[np.float64], NDArray[np.float64]]]:
+    """Each account's leak and its error bar, at one setting after another."""
+    names = list(profile.gradients)
+    stencils: tuple[Points, ...] = (4, 2) if ledger.exact else (4, 4, 4, 4)
+    # Along the gradient a coarse dtype's rounding averages out, so those directions come second.
+    attempts = [(aligned, setting) for aligned in (False, True) for setting in ledger.ladder]
+    for aligned, (factor, stride) in attempts[: 1 if ledger.exact else None]:
+        scaling = profile.scaling(
+            names, factor * ledger.change(profile, names, aligned=aligned), ledger.cap, aligned=aligned
+        )
+        if scaling.steps:
+            readings = [ledger.leaks(profile.direction(scaling), points, stride) for points in stencils]
+            slopes, errors = (np.square(part).sum(axis=0) for part in zip(*readings, strict=True))
+            yield np.sqrt(slopes / len(stencils)) / scaling.change, np.sqrt(errors / stencils.count(4)) / scaling.change
 
 
 def _balance(ledger: Ledger, sizes: list[float], certain: list[bool]) -> Balance:

@@ -20,7 +20,9 @@ from gradguard.errors import Abort
 from gradguard.probes.directions import Direction, Noise, RandomPart
 from gradguard.probes.gauges import Gauge, Points, Reading, differentiate
 from gradguard.probes.graph import Call, Edge, Graph, Sighting, is_dense, parameter_of, results_of
+from gradguard.replay.branches import HUGE
 from gradguard.replay.context import current
+from gradguard.replay.cuts import writes_first_argument
 from gradguard.replay.plan import Observer, Plan
 from gradguard.replay.replay import Replay
 from gradguard.replay.tape import Cursor, Tape
@@ -134,15 +136,29 @@ class Ledger(Gauge):
             mirrored.append((torch.full_like(self.graph.received[edge], self.replay.scale), account, 1))
         return mirrored
 
-    def _is_excused(self, account: Account, excuse: Excuse) -> bool:
+    def _is_by_design(self, account: Account) -> bool:
         if any(part in node.name() for node in account.nodes for part in _BY_DESIGN):
             return True
+        rounds = any(_torch.node_number(node) in self.graph.rounded_away for node in account.nodes)
+        return rounds and not any(self.graph.calls[index].is_custom for index in account.calls)
+
+    def _is_excused(self, account: Account, excuse: Excuse) -> bool:
         calls = [self.graph.calls[index] for index in account.calls]
         hooks = self.sites(account) if account.edge else []
-        return any(excuse(call.site, call) for call in calls) or any(excuse(site, None) for site in hooks)
+        return (
+            self._is_by_design(account)
+            or any(excuse(call.site, call) for call in calls)
+            or any(excuse(site, None) for site in hooks)
+        )
 
     def _balances(self, shift: Direction | None, stride: float, nudge: float) -> NDArray[np.float64]:
-        excused = {index for account in self.accounts if account.excused for index in account.calls}
+        calls = self.graph.calls
+        excused = {
+            i
+            for account in self.accounts
+            for i in account.calls
+            if account.excused and (calls[i].is_custom or self._is_by_design(account))
+        }
         reader = _Reader(self.graph, self._postings, excused if self.wide else (), nudge)
         loss = self.rerun(shift, reader, stride)
         balances = np.zeros(len(self.accounts))
@@ -184,7 +200,7 @@ class _Reader(Observer):
         for position, tensor in enumerate(tensors_in((args, kwargs))):
             self._multiply(Sighting(index, False, position), tensor)
         result = run()
-        if index in self._excused and self._graph.calls[index].is_custom:
+        if index in self._excused and function is not _torch.ModuleHookFunction and not writes_first_argument(function):
             result = self._stir(index, result)
         for position, tensor in enumerate(results_of(function, args, result)):
             self._multiply(Sighting(index, True, position), tensor)
@@ -201,7 +217,7 @@ class _Reader(Observer):
             with _torch.unobserved():
                 pattern, norm = tensor.new_zeros(tensor.numel()), float(postings[-1].gradient.norm())
                 RandomPart(Noise(index), self._nudge / norm if norm else 0.0).add_to(pattern, 1.0)
-                return tensor + pattern.view(tensor.shape)
+                return tensor + pattern.view(tensor.shape).masked_fill(tensor < -HUGE, 0)
 
         return map_tensors(stirred, result)
 
@@ -211,5 +227,7 @@ class _Reader(Observer):
                 gradient, entries = real_entries(posting.gradient), real_entries(value.detach())
                 if gradient.shape != entries.shape:
                     raise Abort("the step's tensors change shape each time that it runs")
+                if self._graph.rounded_away:  # a mask would swamp the sum, and it does not move
+                    entries = entries.masked_fill(entries < -HUGE, 0)
                 self.read.append(posting)
                 self.products.append((gradient * entries).nansum())  # a masked -inf has no gradient

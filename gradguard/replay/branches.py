@@ -207,6 +207,25 @@ BRANCHES: dict[str, Rule] = {
     ),
 }
 
+HUGE = 1e8
+"""An additive mask of this size swallows what it is added to."""
+
+
+def _swallowed(result: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor] | None:
+    if result.is_complex() or result.dim() < 2:
+        return None
+    where = result.isfinite() & (result < -min(HUGE, torch.finfo(result.dtype).max / 2))
+    return (where, result[where]) if where.any() else None
+
+
+MASKING = Rule(
+    _swallowed,
+    lambda then, a, b, alpha=1: (total := torch.add(a, b, alpha=alpha)).masked_scatter(
+        then[0], then[1].to(total.dtype)
+    ),
+    from_result=True,
+)
+
 _DRAWN = (
     "rand randn randint rand_like randn_like randint_like randperm normal uniform exponential cauchy log_normal "
     "geometric random multinomial poisson binomial _sample_dirichlet"

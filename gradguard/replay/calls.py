@@ -1,5 +1,6 @@
 """The view from above autograd: send calls to stand-ins, and pass them to cuts, islands and observers."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,7 @@ from gradguard.replay.sites import definition
 from gradguard.replay.standins import GatherShards
 from gradguard.report import Site
 from gradguard.step.generators import GlobalGenerators
+from gradguard.step.snapshot import LARGE
 from gradguard.tensors import EPSILON, map_tensors, tensors_in, widening
 
 Run = Callable[..., Any]
@@ -40,6 +42,8 @@ _METADATA = frozenset(
 )
 _RAW_MEMORY = frozenset(_methods("data_ptr numpy untyped_storage tolist __array__ __dlpack__"))
 _NEEDS_GRAD = frozenset([*_methods("register_hook retain_grad backward"), torch.autograd.grad, torch.autograd.backward])
+_TO_NUMPY = frozenset(_methods("numpy __array__"))
+_CASTS = frozenset([Tensor.float, Tensor.to])
 _FROM_NUMBERS = frozenset([torch.tensor, torch.as_tensor, Tensor.new_tensor])
 _DTYPE, _SET_DATA = Tensor.dtype.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -53,6 +57,7 @@ class CallMode(TorchFunctionMode):
         super().__init__()
         self._context, self._plan, self._cuts = context, context.plan, Cuts(context)
         self._wider = widening(context.plan.dtype)
+        self._all_float32 = bool(self._wider) and set(context.recording.formats.values()) == {torch.float32}
         sources = context.standins.sources.values()
         self._sharded = any(_torch.is_sharded(source.tensor) for source in sources)
         self._pretend = bool(self._wider) and all(
@@ -75,9 +80,14 @@ class CallMode(TorchFunctionMode):
             context.recording.needs_grad |= func in _NEEDS_GRAD
             if self._plan.backward and not (context.recording.compiled or context.in_backward):
                 context.recording.compiled = any(map(_torch.is_compile_wrapper, context.locator.frames()))
+        if func in _TO_NUMPY and args[0].nbytes > LARGE:  # too large to have been copied, and NumPy's writes are unseen
+            with _torch.unobserved():
+                context.journal.before_write(args[0])
         run = partial(self._run_promoted, func) if self._wider else func
         if func == _SET_DATA:
             run = self._set_data
+        elif func in _CASTS and self._is_idle_cast(func, args, kwargs):
+            run = _first
         elif func in _FROM_NUMBERS and self._wider:
             run = partial(self._from_numbers, func)
         elif func is F.scaled_dot_product_attention:
@@ -161,6 +171,11 @@ class CallMode(TorchFunctionMode):
             kernel = KernelCall(func.__name__, dtypes, None, GlobalGenerators(self._context.devices, host=False))
         return Island(self._context, kernel, func, (args, kwargs))()
 
+    def _is_idle_cast(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """A float32 step casts to float32 for nothing. In a wider replay that would copy the tensor."""
+        to_float32 = func is Tensor.float or (len(args) == 2 and args[1] is torch.float32)
+        return self._all_float32 and not kwargs and to_float32 and args[0].dtype == self._plan.dtype
+
     def _from_numbers(self, func: Run, /, *args: Any, **kwargs: Any) -> Any:
         """Python's numbers may come from ``.item()``, and would lose a shift on their way through float32."""
         result = func(*args, **kwargs)
@@ -184,6 +199,8 @@ class CallMode(TorchFunctionMode):
         if context.kernels:
             return run(*args, **kwargs)
         kernel = self._native_call(function, args, kwargs)
+        if context.native.recording and kernel.autocast and (cast := _cast_by_custom_fwd(function)):
+            kernel.dtypes = [cast if dtype in EPSILON and dtype.is_floating_point else dtype for dtype in kernel.dtypes]
         ours = function in (_torch.ModuleHookFunction, GatherShards) or kernel.communicates
         can_be_island = not ours and any(dtype in self._wider for dtype in kernel.dtypes)
         context.kernels.append(kernel)
@@ -212,6 +229,21 @@ class CallMode(TorchFunctionMode):
                 return KernelCall(name, [t.dtype for t in tensors], autocast, GlobalGenerators(context.devices))
 
         return context.native.hold(("kernel", context.in_backward, name), describe)  # type: ignore[no-any-return]
+
+
+def _cast_by_custom_fwd(function: Any) -> torch.dtype | None:
+    """The ``cast_inputs`` of ``torch.amp.custom_fwd``: the dtype that the kernel really works in."""
+    forward = getattr(function, "forward", None)
+    cast = (
+        inspect.getclosurevars(forward).nonlocals.get("cast_inputs")
+        if hasattr(forward, "__wrapped__") and inspect.isfunction(forward)
+        else None
+    )
+    return cast if isinstance(cast, torch.dtype) else None
+
+
+def _first(tensor: Tensor, *rest: Any) -> Tensor:
+    return tensor
 
 
 def _observed(apply: Run, /, *args: Any, **kwargs: Any) -> Any:

@@ -36,6 +36,8 @@ class Context:
     in_backward: bool = False
     reentered: bool = False
     """A reentrant checkpoint is in the graph."""
+    rounded_away: set[int] = field(default_factory=set)
+    """Numbers of the nodes that round a change away and pass its gradient on: huge masks, and casts to 8 bits."""
     escaped: bool = False
     """A real parameter reached an operator: some code is invisible to function modes."""
     island_epsilon: float = 0.0

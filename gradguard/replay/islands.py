@@ -28,12 +28,16 @@ class Island:
         }
         self._slots = [i for i in slots if i in self._dtypes or self._leaves[i].requires_grad]
         self._wider = widening(context.plan.dtype)
+        self._in_place: dict[int, int] = {}
+        """For each result that is one of the inputs, which."""
         self._epsilon = max((EPSILON[dtype] for dtype in kernel.dtypes if dtype in EPSILON), default=0.0)
 
     def __call__(self) -> Any:
         results = iter(Bridge.apply(self, *(self._leaves[i] for i in self._slots)))
         self._context.island_epsilon = max(self._context.island_epsilon, self._epsilon)
         leaves = [next(results) if isinstance(leaf, Tensor) else leaf for leaf in self._result]
+        for position, slot in self._in_place.items():
+            leaves[position] = self._leaves[slot].copy_(leaves[position])
         return _torch.unflatten(leaves, self._result_structure)
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -93,11 +97,14 @@ class Island:
         dtype, device = self._kernel.autocast, tensors_in(leaves)[0].device.type
         with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
             self._result, self._result_structure = _torch.flatten(self._run(*args, **kwargs))
-        if (
-            self._context.plan.backward
-        ):  # a kernel that overwrites its input must spoil the same tensors as it really does
+        returned = {id(leaf): position for position, leaf in enumerate(self._result)}
+        self._in_place |= {
+            returned[id(v)]: slot for slot, v in zip(self._slots, values, strict=True) if outside and id(v) in returned
+        }
+        # A kernel that overwrites its input must spoil the same tensors as it really does.
+        if self._context.plan.backward:
             for value, before, source in zip(values, self._inputs, outside, strict=False):
-                if not same_bits(value.detach(), before.detach()):
+                if id(value) not in returned and not same_bits(value.detach(), before.detach()):
                     overwrite(source, value.detach())
         return tensors_in(self._result)
 

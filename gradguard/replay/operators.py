@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.replay.branches import ALWAYS_HELD, BRANCHES, CONSTANT, Rule
+from gradguard.replay.branches import ALWAYS_HELD, BRANCHES, CONSTANT, MASKING, Rule
 from gradguard.replay.context import Context
 from gradguard.replay.recording import Format, epsilon
 from gradguard.replay.standins import name_of
@@ -163,6 +163,8 @@ class OperatorMode(_torch.DispatchMode):
         rule = traits.rule
         if traits.name == "_to_copy" and kwargs.get("dtype", args[0].dtype) not in EPSILON:
             rule = CONSTANT if args[0].dtype in EPSILON else None
+        elif traits.name in ("add", "add_") and self._holds_masks(args):
+            rule = MASKING
         elif traits.is_branch and (self._is_free() or not _is_inexact(args)):
             rule = None
         if traits.seeded and self._cursor.recording:
@@ -178,6 +180,12 @@ class OperatorMode(_torch.DispatchMode):
             if result is not None:
                 return result
         return func(*args, **kwargs)
+
+    def _holds_masks(self, args: tuple[Any, ...]) -> bool:
+        """Looking for masks costs a read of every sum, so only an audit's recording does."""
+        context = self._context
+        in_custom_function = any(kernel.name != "scaled_dot_product_attention" for kernel in context.kernels)
+        return context.recording.has_backward and not (context.in_backward or in_custom_function) and _is_inexact(args)
 
     def _is_free(self) -> bool:
         if self._plan.free_in_kernels and not self._plan.free_branches:
@@ -200,6 +208,8 @@ class OperatorMode(_torch.DispatchMode):
         if memo is None:
             return func(*args, **kwargs)
         result = rule.repeat(memo, *args, **kwargs)
+        if rule is MASKING or (traits.name == "_to_copy" and result.is_floating_point()):
+            self._context.rounded_away.add(_torch.next_node_number() - 1)
         return args[0].copy_(result) if traits.written else result
 
     def _widen(self, value: Any) -> Any:
@@ -208,7 +218,7 @@ class OperatorMode(_torch.DispatchMode):
             if dtype is None:
                 return value
             self._context.escaped |= id(value) in self._context.standins.sources
-            return value.to(dtype)
+            return value.conj().to(dtype).conj() if value.is_conj() else value.to(dtype)
         kind = type(value)
         if kind is tuple or kind is list:
             return kind([self._widen(item) for item in value])
@@ -234,10 +244,12 @@ class OperatorMode(_torch.DispatchMode):
 
     def _round(self, value: Tensor, form: Format) -> Tensor:
         """Round as ``form`` would, on a grid that is moved at random so that each replay errs differently."""
-        if self._phases is None or value.dtype not in EPSILON or value.layout != torch.strided:
+        if self._phases is None or value.dtype not in EPSILON or value.layout != torch.strided or value.is_neg():
             return value
         if not isinstance(form, str) and form not in EPSILON:
             return value
+        if value.is_conj():  # down here, operators ignore the lazy flag
+            return self._round(value.conj(), form).conj()
         if self._plan.round_finely:  # a result that has saturated to a round number would survive the grid below
             form, value = value.dtype, value * (1 + self._phases.choice((-1, 1)) * EPSILON[value.dtype])
         phase = self._phases.uniform(0.6, 0.95)

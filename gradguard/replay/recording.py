@@ -66,6 +66,7 @@ def parameters_behind(origins: Iterable[Any]) -> set[str]:
 @dataclass
 class Recording:
     tape: Tape = field(default_factory=Tape)
+    has_backward: bool = False
     loss: float = 0.0
     loss_epsilon: float = 1.0
     formats: dict[Hashable, Format] = field(default_factory=dict)

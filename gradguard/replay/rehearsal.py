@@ -12,7 +12,7 @@ from gradguard.step.capture import Backprop
 
 def run_as_written(replay: Replay) -> Outcome:
     """One forward and backward as the user would run them, but on stand-ins and with every write undone."""
-    outcome = replay.record(Plan(backward=True))
+    outcome = replay.record_backward()
     if replay.peers.any(replay.recording.compiled):
         return replay.run_compiled(Plan(backward=True))
     if replay.peers.any(bool(replay.recording.checkpoints)):

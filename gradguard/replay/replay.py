@@ -63,6 +63,7 @@ class Replay:
         self.sources = _sources(step, rewinder)
         self.recording = Recording()
         self.keep_graph = False
+        self._with_backward: Outcome | None = None
         self.loss_noise: dict[torch.dtype | None, float] = {}
         """The rounding of the loss in each reference dtype, where it has been measured."""
         self._seeds = random.Random(seed * 4096 + self.peers.rank)
@@ -97,8 +98,13 @@ class Replay:
         self.keep_graph = True  # perhaps the step calls autograd itself
         return self._record(plan)
 
+    def record_backward(self) -> Outcome:
+        """A recording that includes the backward pass. One is enough."""
+        self._with_backward = self._with_backward or self.record(Plan(backward=True))
+        return self._with_backward
+
     def _record(self, plan: Plan) -> Outcome:
-        recording = Recording()
+        recording = Recording(has_backward=plan.backward)
         outcome = self._attempt(plan, recording, Cursor(Tape(), recording=True), self._watched)
         recording.loss, self.recording = outcome.loss, recording
         known = {id(source.tensor) for source in self.sources}

@@ -51,6 +51,10 @@ def _definition(code: CodeType) -> str:
     return f"{code.co_filename}:{first + below}"
 
 
+def is_custom(function: Any) -> bool:
+    return isinstance(function, type) and issubclass(function, torch.autograd.Function)
+
+
 class Locator:
     def __init__(self, root: nn.Module) -> None:
         self.modules = dict(root.named_modules())

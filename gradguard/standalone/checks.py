@@ -19,6 +19,7 @@ from gradguard.verdict.allow import Allowances, AllowEntry
 from gradguard.verdict.case import Memory, Policy
 
 
+@torch.inference_mode(False)
 def check_model(
     model: nn.Module,
     loss_fn: Callable[[], Tensor],
@@ -43,9 +44,15 @@ def check_model(
     for name, parameter in parameters.items():
         require_differentiable(name, parameter)
     step = as_step(model, lambda: require_scalar_loss("loss_fn", loss_fn()), parameters, None, loss_fn)
-    return _run(step, _policy(model, allow, cuts, exhaustive), "check_model")
+    report = _run(step, _policy(model, allow, cuts, exhaustive), "check_model")
+    if report.verdict == "pass" and not report.checked:
+        return Report(
+            "inconclusive", reason="no parameter affects the loss. Does loss_fn run this model's forward itself?"
+        )
+    return report
 
 
+@torch.inference_mode(False)
 def check_function(
     fn: Callable[..., Any],
     *inputs: Any,
@@ -82,6 +89,10 @@ def check_function(
             "inconclusive",
             reason="the function's output is not finite for these inputs. Choose inputs inside its domain.",
         )
+    if isinstance(fn, nn.Module) and parameters == () and any(p.requires_grad for p in fn.parameters()):
+        report = replace(
+            report, notes=(*report.notes, "The module's own parameters are checked only with parameters=.")
+        )
     if function.ignored:
         report = replace(
             report, notes=(*report.notes, f"Outputs {function.ignored} do not require a gradient, and were left out.")
@@ -114,8 +125,7 @@ def _policy(root: nn.Module, allow: Sequence[AllowEntry], cuts: str, exhaustive:
 
 def _run(step: Step, policy: Policy, caller: str) -> Report:
     try:
-        with torch.inference_mode(False):
-            report = check(step, list(step.parameters), policy, Memory(), seed=0)
+        report = check(step, list(step.parameters), policy, Memory(), seed=0)
     except StepRaised as error:
         raise error.cause from None
     except Inconclusive as error:

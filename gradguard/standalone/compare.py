@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradguard.diagnosis.symptoms import kind_of
@@ -46,6 +47,7 @@ class _Results:
         return exact_gaps(ours, theirs, Peers())
 
 
+@torch.inference_mode(False)
 def compare(fn: Callable[..., Any], reference: Callable[..., Any], *inputs: Any) -> Report:
     """Compare the outputs and gradients of ``fn`` with those of ``reference``, such as a kernel with its formula.
 
@@ -63,7 +65,7 @@ def compare(fn: Callable[..., Any], reference: Callable[..., Any], *inputs: Any)
             return Report(
                 "inconclusive", reason=f"the reference does not run in float64, so its rounding is unknown ({error})."
             )
-    tested.ignored = plain.ignored
+    tested.ignored, tested.weights = plain.ignored, plain.weights
     with replaying(tested.step(tested.first_order), 1.0, seed=0) as replay:
         results = _Results.of(tested, _record(replay))
 

@@ -23,7 +23,16 @@ def as_step(
     """A step that runs under whatever autocast is active now."""
     device = next(iter(parameters.values())).device.type
     dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-    start = Start(root, inputs, others={"the function": reachable, "parameters": list(parameters.values())})
+    # What the caller's function keeps in its own lists and counters is the caller's, and is not rewound.
+    used = reach([("the function", reachable)], lambda value: False)
+    modules = [part for part in used.modules if part is not root]
+    others = [*used.tensors, *used.generators, *modules, *parameters.values()]
+    start = Start(
+        root,
+        inputs,
+        others={f"object {i} of the function": value for i, value in enumerate(others)},
+        streams=used.streams,
+    )
     return Step(start, run, parameters, partial(torch.autocast, device, dtype, enabled, False), may_compile=True)
 
 
@@ -42,6 +51,8 @@ class FunctionStep:
         self.ignored: list[int] | None = None
         """Positions of the floating-point outputs that PyTorch marks as not differentiable."""
         self.has_nan = False
+        self.weights: dict[int, float] = {}
+        """Fixed on the first run, so that a large output does not drown a small one."""
 
     def step(self, run: Callable[[], Tensor], more: Any = None) -> Step:
         return as_step(self.root, run, self.tensors, self.inputs, (self._fn, more))
@@ -89,7 +100,9 @@ class FunctionStep:
             with _torch.unobserved():
                 generator = torch.Generator().manual_seed(seed + position)
                 uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
-                cotangent = (uniform + uniform.sign() / 2).to(device)
+                size = float(out.detach().nan_to_num(0, 0, 0).abs().mean()) if len(outputs) > 1 and out.numel() else 1.0
+                weight = self.weights.setdefault(seed + position, 1 / min(max(size, 1e-3), 1e12) if size else 1.0)
+                cotangent = (uniform + uniform.sign() / 2).to(device) * weight
                 self.has_nan |= not out.isfinite().all()
             terms.append((torch.where(out.isfinite(), out, 0) * cotangent).sum())
         return sum(terms[1:], terms[0])

@@ -123,10 +123,16 @@ def from_numpy(fn: Callable[[Any], Any]) -> Callable[[Tensor], Tensor]:
     return wrapped
 
 
-def default_steps(x: Tensor, epsilon: float, power: float) -> Tensor:
-    """Proportional to each entry, except that entries near zero borrow the size of the others."""
+def default_steps(fn: Flat, x: Tensor, epsilon: float, power: float) -> Tensor:
+    """Proportional to each entry. Those near zero borrow the size of the others, unless that leaves fn's domain."""
     typical = float(x.double().square().mean().sqrt()) or 10.0
-    return epsilon**power * x.abs().clamp_min(typical / 10)  # type: ignore[no-any-return]
+    steps: Tensor = epsilon**power * x.abs().clamp_min(typical / 10)
+    near_zero = (x.abs() < 1000 * steps) & (x != 0)
+    if near_zero.any():
+        with np.errstate(all="ignore"):
+            if not fn(torch.where(near_zero, -x, x)).isfinite().all():
+                return torch.where(near_zero, epsilon**power * x.abs(), steps)
+    return steps
 
 
 def _differences(
@@ -140,7 +146,9 @@ def _differences(
         require_small_jacobian(len(origin), x.numel(), "check_function" if batched else "check_vjp")
         epsilon = max(EPSILON[origin.dtype], EPSILON[point.dtype])
         steps = (
-            default_steps(point, epsilon, 1 / 3 if method == "central" else 1 / 2) if given is None else given.to(point)
+            default_steps(flat, point, epsilon, 1 / 3 if method == "central" else 1 / 2)
+            if given is None
+            else given.to(point)
         )
         behind = point - steps if method == "central" else point
         widths = ((point + steps) - behind).reshape(-1, 1)

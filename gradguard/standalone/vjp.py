@@ -146,13 +146,19 @@ def _along_directions(rule: _Rule) -> Report:
 def _one_sided(rule: _Rule, step: Array) -> tuple[Array, Array, Array]:
     """Second-order slopes to the left and to the right, per unit of ``step``, and their uncertainty."""
     far_left, left, right, far_right = (rule.forward(rule.x + k * step) - rule.origin for k in (-2, -1, 1, 2))
-    rounding = 8 * rule.epsilon * (np.abs(rule.origin) + np.abs(rule.origin).mean()) * ((left != 0) | (right != 0))
+    rounding = 8 * rule.epsilon * (np.abs(rule.origin) + np.median(np.abs(rule.origin))) * ((left != 0) | (right != 0))
     bend = np.abs((far_right - 2 * right) - (far_left - 2 * left))
     return far_left / 2 - 2 * left, 2 * right - far_right / 2, rounding + bend
 
 
 def _entry_by_entry(rule: _Rule, cotangent: Array) -> Report:
-    steps = default_steps(torch.from_numpy(rule.x), rule.epsilon, 1 / 3).numpy().ravel()
+    steps = (
+        default_steps(
+            lambda x: torch.from_numpy(rule.forward(x.numpy())), torch.from_numpy(rule.x), rule.epsilon, 1 / 3
+        )
+        .numpy()
+        .ravel()
+    )
     progress, columns = Progress("check_vjp", rule.x.size, "entries"), []
     for index, step in enumerate(steps):
         progress()
@@ -182,7 +188,12 @@ def _entry_by_entry(rule: _Rule, cotangent: Array) -> Report:
     jacobians = Jacobians(analytic, numerical, analytic - numerical)
     smallest = max(TOLERANCE, 3 * gap.error / gap.true) if gap.true else TOLERANCE
     report = Report("pass", None, *gap.distance, smallest, checked=("x",), jacobians=jacobians)
-    if not gap.size <= max(TOLERANCE * gap.true, 3 * gap.error):
+    # A small output's row is judged by its own size, and not by that of the largest.
+    off, size, noise = (np.linalg.norm(part, axis=1) for part in (analytic - accepted, accepted, error))
+    if (
+        not gap.size <= max(TOLERANCE * gap.true, 3 * gap.error)
+        or ((size > 30 * noise) & (off > TARGET * size + 10 * noise)).any()
+    ):
         finite = np.isfinite(gap.size)
         reason = (
             _misdirected_sum(rule, analytic, accepted) or f"wrong values: {kind_of(gap) if finite else 'not finite'}"

@@ -37,13 +37,17 @@ class Capture:
         self._earlier: dict[str, Tensor] = {}
         self._handles: list[Any] = []
         self._bypassed: set[str] = set()
+        self._error: Exception | None = None
 
     def __enter__(self) -> "Capture":
-        for name, parameter in self._parameters.items():
-            if not _torch.is_sharded(parameter):
-                self._watch(name, parameter)
-            elif parameter.grad is not None:
-                self._earlier[name] = _torch.local_part(parameter.grad).clone()
+        try:
+            for name, parameter in self._parameters.items():
+                if not _torch.is_sharded(parameter):
+                    self._watch(name, parameter)
+                elif parameter.grad is not None:
+                    self._earlier[name] = _torch.local_part(parameter.grad).clone()
+        except Exception as error:
+            self._give_up(error)
         return self
 
     def _watch(self, name: str, parameter: Tensor) -> None:
@@ -67,6 +71,8 @@ class Capture:
             handle.remove()
 
     def result(self, loss: float, scale: float) -> Backprop:
+        if self._error is not None:
+            raise self._error
         # A backward that returns None and adds to .grad itself leaves no way to tell this pass's part.
         readable = {n: p for n, p in self._parameters.items() if n not in self._bypassed or p.grad is None}
         gradients = {name: self._gradient(name, parameter) for name, parameter in readable.items()}
@@ -87,6 +93,15 @@ class Capture:
         """Reentrant checkpoints deliver one parameter's gradient in several parts."""
         if gradient is None:
             self._bypassed.add(name)
-        else:
+        if gradient is None or self._error is not None:
+            return
+        try:
             earlier = into[name]
             into[name] = gradient.detach().clone() if earlier is None else earlier + gradient.detach()
+        except Exception as error:  # this runs inside the real backward, which must not notice
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self._error = error.with_traceback(None)
+        for copies in (self._before_hooks, self._after_hooks, self._earlier):
+            copies.clear()

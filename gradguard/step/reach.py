@@ -1,7 +1,9 @@
 """Find the mutable Python objects that a step can reach from its module and its batch."""
 
+import array
 import functools
 import io
+import os
 import sys
 import types
 from collections import deque
@@ -16,11 +18,12 @@ from torch import Tensor, nn
 
 from gradguard.step.generators import GENERATOR_TYPES
 
-MAX_ITEMS_ENTERED = 1000
-"""A longer container is a data store. Its membership is restored, but its items are not searched."""
+MAX_ITEMS_ENTERED, MAX_RECORDS_ENTERED = 1000, 100_000
+"""A longer container is a data store: its membership is restored, and its items are not searched. The second limit is
+for items that are mutable records, such as dicts."""
 
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size})
-_NEVER_ENTERED = (type, types.ModuleType, Enum, torch.optim.Optimizer, torch.utils.data.DataLoader)
+_NEVER_ENTERED = (type, types.ModuleType, Enum, torch.optim.Optimizer)
 _SHARED_WITH_THREADS = frozenset(
     {
         "asyncio",
@@ -56,15 +59,31 @@ class Slot:
         self.owner[self.key] = value
 
 
+class _Cell:
+    """A closure's variable, in the form that ``Slot`` takes."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        self._cell = cell
+
+    def __getitem__(self, key: None) -> Any:
+        return self._cell.cell_contents
+
+    def __setitem__(self, key: None, value: Any) -> None:
+        self._cell.cell_contents = value
+
+
 @dataclass
 class Reach:
     containers: list[Any] = field(default_factory=list)
     slotted: list[tuple[Any, list[str]]] = field(default_factory=list)
+    modules: list[nn.Module] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     arrays: list[tuple[Any, Slot | None]] = field(default_factory=list)
     generators: list[Any] = field(default_factory=list)
     streams: list[Slot] = field(default_factory=list)
     """Iterators, queues and files: what goes through them cannot be put back."""
+    fixed_streams: list[str] = field(default_factory=list)
+    """The paths of those that nothing can take the place of, as in a tuple."""
 
 
 def is_stream(value: Any) -> bool:
@@ -81,8 +100,11 @@ def reach(roots: Iterable[tuple[str, Any]], skip: Callable[[Any], bool], seen: s
     while pending:
         value, owner, key, path = pending.popleft()
         kind: Any = type(value)
-        if kind not in _PLAIN_CONTAINERS and isinstance(owner, dict | list) and _is_stream_type(kind, value):
-            found.streams.append(Slot(owner, key, path))
+        if kind not in _PLAIN_CONTAINERS and _is_stream_type(kind, value):
+            if isinstance(owner, dict | list | _Cell):
+                found.streams.append(Slot(owner, key, path))
+            elif not isinstance(value, io.IOBase):
+                found.fixed_streams.append(path)
             continue
         if id(value) in seen:
             continue
@@ -93,6 +115,11 @@ def reach(roots: Iterable[tuple[str, Any]], skip: Callable[[Any], bool], seen: s
             found.arrays.append((value, Slot(owner, key, path) if isinstance(owner, dict | list) else None))
         elif isinstance(value, GENERATOR_TYPES):
             found.generators.append(value)
+        elif isinstance(value, torch.utils.data.DataLoader):
+            owners = (value, value.sampler, getattr(value.batch_sampler, "sampler", None))
+            found.generators += [
+                g for part in owners if isinstance(g := getattr(part, "generator", None), GENERATOR_TYPES)
+            ]
         elif kind in _PLAIN_CONTAINERS or not (isinstance(value, _NEVER_ENTERED) or _is_foreign(kind) or skip(value)):
             pending.extend(_open(value, path, found))
     return found
@@ -121,16 +148,25 @@ def _is_foreign(kind: type) -> bool:
     ) and (not issubclass(kind, nn.Module))
 
 
+def _is_entered(container: Any) -> bool:
+    if len(container) <= MAX_ITEMS_ENTERED or len(container) > MAX_RECORDS_ENTERED:
+        return 0 < len(container) <= MAX_ITEMS_ENTERED
+    first = next(iter(dict.values(container) if isinstance(container, dict) else container))
+    return type(first) not in _ATOMS and not isinstance(first, tuple | Tensor | np.ndarray | np.generic | os.PathLike)
+
+
 def _open(value: Any, path: str, found: Reach) -> Iterator[tuple[Any, Any, Any, str]]:
     """Note what is mutable in ``value``, and yield what it holds."""
-    if isinstance(value, dict | list | set | deque):
+    if isinstance(value, dict | list | set | deque | bytearray | array.array):
         found.containers.append(value)
-    if isinstance(value, dict | list | tuple | deque) and 0 < len(value) <= MAX_ITEMS_ENTERED:
+    if isinstance(value, dict | list | tuple | deque) and _is_entered(value):
         items = dict.items(value) if isinstance(value, dict) else enumerate(value)
         yield from ((item, value, key, f"{path}[{key!r}]") for key, item in items if type(item) not in _ATOMS)
     if type(value) in _PLAIN_CONTAINERS:
         return
-    if isinstance(value, types.MethodType):
+    if isinstance(value, nn.Module):
+        found.modules.append(value)
+    if isinstance(value, types.MethodType | types.MethodWrapperType):
         yield value.__self__, None, None, path
     elif isinstance(value, types.FunctionType):
         yield from _closed_over(value, path, found)
@@ -148,12 +184,21 @@ def _closed_over(function: types.FunctionType, path: str, found: Reach) -> Itera
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         found.slotted.append((cell, ["cell_contents"]))
         try:
-            yield cell.cell_contents, None, None, f"{name} (used by {path})"
+            yield cell.cell_contents, _Cell(cell), None, f"{name} (used by {path})"
         except ValueError:  # not yet assigned
             continue
     for name in function.__code__.co_names:
         if isinstance(value := function.__globals__.get(name), (Tensor, nn.Module, *GENERATOR_TYPES)):
             yield value, None, None, name
+
+
+def global_generators(kinds: Iterable[type]) -> list[Any]:
+    """The module-level random generators beside the definitions of these classes."""
+    names = {
+        base.__module__ for kind in set(kinds) for base in kind.__mro__ if _package(base) not in ("torch", "builtins")
+    }
+    modules = [vars(module) for name in names if (module := sys.modules.get(name))]
+    return [value for scope in modules for value in list(scope.values()) if issubclass(type(value), GENERATOR_TYPES)]
 
 
 def _attributes(value: Any, path: str, found: Reach) -> Iterator[tuple[Any, Any, Any, str]]:

@@ -1,6 +1,7 @@
 """Remember everything that a step can reach, and put it back into the same objects."""
 
 import operator
+from array import array as typed_array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -127,7 +128,9 @@ def _read(owner: Any, name: str) -> Any:
 
 def _base(container: Any) -> Any:
     # Subclasses often forbid or redirect mutation, so go through the built-in type.
-    return next(kind for kind in (OrderedDict, dict, list, deque, set) if isinstance(container, kind))
+    return next(
+        kind for kind in (OrderedDict, dict, list, deque, set, bytearray, typed_array) if isinstance(container, kind)
+    )
 
 
 def _contents(container: Any) -> list[Any]:
@@ -141,7 +144,7 @@ def _contents(container: Any) -> list[Any]:
 
 def _refill(container: Any, contents: list[Any]) -> None:
     base = _base(container)
-    base.clear(container)
+    base.__delitem__(container, slice(None)) if base is typed_array else base.clear(container)
     if issubclass(base, dict):
         half = len(contents) // 2
         for key, value in zip(contents[:half], contents[half:], strict=True):

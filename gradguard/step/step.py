@@ -1,7 +1,7 @@
 """One training step, described well enough to run it again."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradguard import _torch
 from gradguard.step.generators import GlobalGenerators
 from gradguard.step.peers import Peers
-from gradguard.step.reach import Reach, reach
+from gradguard.step.reach import Reach, Slot, global_generators, reach
 from gradguard.step.snapshot import PythonState, Snapshot, TensorState, array_restorer
 from gradguard.step.streams import Streams
 from gradguard.tensors import storage_address
@@ -28,14 +28,15 @@ class Start:
         others: Mapping[str, Any] | None = None,
         skip: Callable[[Any], bool] = lambda value: False,
         always_copy: Iterable[Any] = (),
+        streams: Iterable[Slot] = (),
     ) -> None:
         self.root, self._skip = root, skip
         self.inputs = reach([("batch", inputs)], lambda value: isinstance(value, nn.Module) or skip(value)).tensors
-        self._roots = [("batch", inputs), *(others or {}).items()]
+        self._roots = [("batch", inputs), *(others or {}).items(), ("", global_generators(map(type, root.modules())))]
         found = self._reach()
         self.devices = {tensor.device for tensor in found.tensors}
         self.snapshot = Snapshot(found, self.devices, always=[*self.inputs, *always_copy])
-        self.streams = Streams(found.streams, self.devices)
+        self.streams = Streams([*found.streams, *streams], found.fixed_streams, self.devices)
 
     def _reach(self, *more: Any) -> Reach:
         modules = [(f"self.{name}".rstrip("."), module) for name, module in self.root.named_modules()]
@@ -60,6 +61,7 @@ class Start:
         try:
             yield rewinder
         finally:
+            self.streams.reinstate()
             rewinder.return_to_present()
             if tapped:  # under manual optimization the real step is still running
                 self.streams.tap()
@@ -100,10 +102,16 @@ class Rewinder:
                 tensor.requires_grad = requires_grad
 
     def return_to_present(self) -> None:
-        self._present.restore()
-        self._arrays_now()
-        for state in self._now:
-            state.restore()
+        with ExitStack() as steps:  # each runs, even if another raises
+            for restore in (
+                self._restore_leaves,
+                *(state.restore for state in self._now),
+                self._arrays_now,
+                self._present.restore,
+            ):
+                steps.callback(restore)
+
+    def _restore_leaves(self) -> None:
         for leaf, requires_grad, grad in self._flags:
             if leaf.requires_grad != requires_grad:
                 leaf.requires_grad = requires_grad

@@ -3,6 +3,7 @@
 import copy
 import io
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -32,7 +33,8 @@ class _Tap:
         items, self._gradguard_items = self._gradguard_items, None  # stays None if the source raises
         item = next(self._gradguard_source)
         if items is not None:
-            self._gradguard_items = [*items, (_duplicate(item), GlobalGenerators(self._gradguard_devices))]
+            with suppress(Exception):  # an item that cannot be copied costs the check, and not the step
+                self._gradguard_items = [*items, (_duplicate(item), GlobalGenerators(self._gradguard_devices))]
         return item
 
     def __len__(self) -> int:
@@ -43,6 +45,12 @@ class _Tap:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._gradguard_source, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_gradguard"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._gradguard_source, name, value)
 
 
 class _Understudy:
@@ -72,7 +80,8 @@ def _duplicate(item: Any) -> Any:
 
 
 class Streams:
-    def __init__(self, slots: list[Slot], devices: Collection[torch.device]) -> None:
+    def __init__(self, slots: list[Slot], fixed: list[str], devices: Collection[torch.device]) -> None:
+        self.fixed = fixed
         self._slots = [(slot, slot.get()) for slot in slots]
         self._taps = {
             id(source): _Tap(source, devices)
@@ -93,10 +102,17 @@ class Streams:
         return bool(tapped)
 
     def substitute(self) -> None:
-        """Put understudies in place for one replay. Restoring a snapshot takes them out again."""
+        """Put understudies in place for one replay."""
+        if self.fixed:
+            raise Irreversible(self.fixed[0])
         understudies: dict[int, _Understudy] = {}
         for slot, source in self._slots:
             items = self._taps[id(source)]._gradguard_items if id(source) in self._taps else []
             if items is None:  # it ran out, and restarting a loader twice would disturb its workers
                 raise Irreversible(slot.path)
             slot.set(understudies.setdefault(id(source), _Understudy(slot.path, items)))
+
+    def reinstate(self) -> None:
+        for slot, source in self._slots:
+            if isinstance(slot.get(), _Understudy):
+                slot.set(source)

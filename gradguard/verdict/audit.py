@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from gradguard.errors import WAYS_OUT, Inconclusive, TooFaint
+from gradguard.errors import WAYS_OUT, Inconclusive, TooFaint, Unresolved
 from gradguard.probes.gaps import exact_gaps
 from gradguard.probes.gauges import Gauge, LossGauge
 from gradguard.probes.ledger import Ledger
@@ -19,25 +19,36 @@ from gradguard.tensors import widest_dtype
 from gradguard.verdict.case import TARGET, TARGET_16_BIT, Case, Findings, is_coarse
 from gradguard.verdict.comparison import Comparison, compare
 from gradguard.verdict.rule import check_rule, measure_damage
-from gradguard.verdict.screen import require_coverage
+from gradguard.verdict.screen import MOST_UNRESOLVED, require_coverage
 from gradguard.verdict.survey import survey, target_of
 
+MOST_LOST_TO_16_BITS = 0.5
+"""More may be lost to the real step's rounding than to the differences', since their rule is still checked."""
 SEARCH = 8
 """A forward that takes at least this many branches may be a search."""
 
 
 def audit(case: Case) -> Findings:
-    native = case.replay.record(Plan(backward=True))
+    native = case.replay.record_backward()
     obstacle: Exception | None = None
     for plan in _references(case):
+        if plan.free_branches and not isinstance(obstacle, _OutOfDomain):
+            continue
         try:
-            return _second_opinion(case, _audit(case, plan, native), native)
+            findings = _second_opinion(case, _audit(case, plan, native), native)
         except (ReplayError, Inconclusive) as error:
             if isinstance(error, TooFaint) or case.replay.peers.any(getattr(error, "out_of_memory", False)):
                 raise
             obstacle = obstacle or error
+            continue
+        if obstacle is None or _stands(case, findings, obstacle):
+            return findings
     assert obstacle is not None
     raise obstacle
+
+
+class _OutOfDomain(Inconclusive):
+    """A held clamp may let through a value that the next operator cannot take."""
 
 
 def _references(case: Case) -> Iterator[Plan]:
@@ -45,10 +56,24 @@ def _references(case: Case) -> Iterator[Plan]:
     replay = case.replay
     widest = widest_dtype(replay.step.device)
     yield Plan(widest)
+    yield Plan(widest, free_branches=True)
     if replay.peers.any(replay.recording.has_kernels):
         yield Plan(widest, all_islands=True)
     if widest != torch.float32:
         yield Plan(torch.float32)
+
+
+def _stands(case: Case, findings: Findings, obstacle: Exception) -> bool:
+    """Whether to believe a coarser reference where a finer one had no verdict."""
+    assert findings.gauge is not None
+    if not findings.broken:  # 30% is the standard only for kernels that need 16 bits
+        return not isinstance(obstacle, Unresolved) or target_of(findings.gauge) <= TARGET
+    if findings.gauge.wide or findings.balance is None:
+        return True
+    # In float32 a built-in also leaks where its forward merely saturates.
+    ledger = findings.balance.ledger
+    sites = [site for leak in findings.balance.leaks for site in ledger.sites(leak.account)]
+    return case.replay.peers.any(any("built-in" not in site.operation for site in sites))
 
 
 def _second_opinion(case: Case, findings: Findings, native: Outcome) -> Findings:
@@ -91,7 +116,7 @@ def _audit(case: Case, plan: Plan, native: Outcome) -> Findings:
     gradients = {name: reference.gradients[name] for name in case.names}
     profile = Profile(replay, gradients)
     if not all(norm < float("inf") for norm in profile.norm.values()):
-        raise Inconclusive("the gradient is not finite when the step is repeated in a wider dtype.")
+        raise _OutOfDomain("the gradient is not finite when the step is repeated in a wider dtype.")
     comparison = compare(case, plan, reference.loss, profile)
     findings = check_rule(case, plan, gradients, reference.loss)
     differing = comparison.differing()
@@ -117,7 +142,7 @@ def _combine(case: Case, findings: Findings, comparison: Comparison, profile: Pr
             del findings.resolution[name]
             findings.unexercised += [name] if profile.is_quiet(name) else []
     case.memory.null.update(name for name in findings.unexercised if comparison.gaps[name].backprop > 0)
-    require_coverage(findings, case.names)
+    require_coverage(findings, case.names, TooFaint, MOST_LOST_TO_16_BITS if coarse else MOST_UNRESOLVED)
     findings.distances = {name: comparison.gaps[name].distance.distance for name in findings.resolution}
     worst = max(findings.distances.values(), default=0.0)
     findings.error_bar += findings.distance if worst > findings.distance else 0.0

@@ -62,7 +62,9 @@ def compare(case: Case, plan: Plan, loss: float, profile: Profile) -> Comparison
         {name: (known[name][0] * gap.true, known[name][1] * gap.true) for name, gap in gaps.items() if name in known}
     )
     # Compiled code rounds in other places, so its branches may differ from the recorded ones.
-    rounding = Rounding(replay, replace(plan, free_branches=replay.recording.compiled), loss, profile.gradients)
+    rounding = Rounding(
+        replay, replace(plan, free_branches=plan.free_branches or replay.recording.compiled), loss, profile.gradients
+    )
     for count in (FIRST_SAMPLES, MORE_SAMPLES if coarse else 1):
         if not comparison.differing():
             return comparison

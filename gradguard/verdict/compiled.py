@@ -6,7 +6,6 @@ from gradguard.errors import WAYS_OUT, Inconclusive
 from gradguard.probes.gauges import CompiledGauge
 from gradguard.probes.ledger import Ledger
 from gradguard.probes.profile import Profile
-from gradguard.replay.plan import Plan
 from gradguard.replay.recording import parameters_behind
 from gradguard.step.capture import Backprop, Gradients
 from gradguard.verdict.audit import audit
@@ -19,7 +18,7 @@ from gradguard.verdict.survey import survey
 def check_compiled(case: Case) -> Findings:
     """Check the rule on an eager step with draws of its own, then the real gradient through the compiled code."""
     replay = case.replay
-    outcome = replay.record(Plan(backward=True))
+    outcome = replay.record_backward()
     gradients = {name: outcome.gradients[name] for name in case.names}
     eager_case = replace(case, backprop=Backprop(outcome.loss, gradients, replay.scale), bit_exact=True)
     eager = screen(eager_case) or audit(eager_case)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gradguard.errors import WAYS_OUT, Inconclusive
+from gradguard.errors import WAYS_OUT, Inconclusive, TooFaint
 from gradguard.probes.gaps import Gap, estimate_gap, exact_gaps
 from gradguard.probes.gauges import Gauge, LossGauge, Points
 from gradguard.probes.leaks import Balance, find_leaks
@@ -13,7 +13,7 @@ from gradguard.replay.replay import ReplayError
 from gradguard.step.capture import Gradients
 from gradguard.verdict.case import TOLERANCE, Case, Findings, is_coarse
 from gradguard.verdict.screen import agreement, require_coverage
-from gradguard.verdict.survey import Sweep, in_groups, survey, target_of
+from gradguard.verdict.survey import Survey, Sweep, in_groups, survey, target_of
 
 
 def check_rule(case: Case, plan: Plan, gradients: Gradients, loss: float) -> Findings:
@@ -23,18 +23,21 @@ def check_rule(case: Case, plan: Plan, gradients: Gradients, loss: float) -> Fin
         # The true derivative comes first: a cut may be there to make the gradient right.
         for held in dict.fromkeys((case.known_cuts, case.all_cuts)):
             gauge = differences = LossGauge(replay, replace(plan, held=held))
-            result = survey(gauge, profile, quick=gauge.exact)
-            if result.objection is None:
-                return agreement(gauge, profile, result)
-        if differences.exact:
-            differences.measure_noise()
-            result = survey(gauge, profile, quick=False)
+            result = survey(gauge, profile, quick=gauge.exact and held != case.all_cuts)
+            if differences.exact and held == case.all_cuts and _may_be_rounding(result):
+                differences.measure_noise()
+                result = survey(gauge, profile, quick=False)
             if result.objection is None:
                 return agreement(gauge, profile, result)
         if findings := _with_one_cut_free(case, plan, profile):
             return findings
 
-    ledger = Ledger(replay, replace(plan, held=case.all_cuts), case.excuses)
+    try:
+        ledger = Ledger(replay, replace(plan, held=case.all_cuts), case.excuses)
+    except ReplayError as error:
+        if case.memory.has_surrogates or replay.peers.any(error.out_of_memory) or not gauge.exact:
+            raise
+        raise TooFaint(f"the gradient seems wrong, but following the graph to confirm that raised {error}.") from None
     expected = replay.peers.sum([loss * replay.scale])[0]
     if not abs(ledger.loss - expected) <= 1e3 * max(
         ledger.digit, ledger.epsilon * max(profile.reaches(gradients), default=0)
@@ -48,6 +51,11 @@ def check_rule(case: Case, plan: Plan, gradients: Gradients, loss: float) -> Fin
             return agreement(gauge, profile, result)
     assert result.objection is not None
     return measure_damage(case, gauge, profile, result.objection, balance or find_leaks(ledger, case.names))
+
+
+def _may_be_rounding(result: Survey) -> bool:
+    """A loss that hardly moved may have lost the step in its own rounding."""
+    return not result.resolution and (result.objection is None or result.objection.slope < result.objection.misfit / 2)
 
 
 def _with_one_cut_free(case: Case, plan: Plan, profile: Profile) -> Findings | None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import torch
 
-from gradguard.errors import Inconclusive, TooFaint
+from gradguard.errors import Inconclusive, TooFaint, Unresolved
 from gradguard.probes.gauges import Gauge, LossGauge
 from gradguard.probes.profile import Profile
 from gradguard.replay.plan import Plan
@@ -13,7 +13,7 @@ from gradguard.tensors import widest_dtype
 from gradguard.verdict.case import Case, Findings, is_coarse
 from gradguard.verdict.survey import Survey, survey
 
-MOST_UNRESOLVED = 0.5
+MOST_UNRESOLVED = 0.2
 """If rounding hides more than this share of the exercised tensors, the check has no verdict."""
 
 
@@ -48,7 +48,7 @@ def agreement(gauge: Gauge, profile: Profile, result: Survey) -> Findings:
     ]
     findings = Findings(gauge.plan, result.resolution, misfit / 2, max(misfit / 4, noise / 2), unexercised, gauge)
     findings.subject = profile.gradients
-    require_coverage(findings, profile.gradients, TooFaint if result.first.agrees else Inconclusive)
+    require_coverage(findings, profile.gradients, TooFaint if result.first.agrees else Unresolved)
     if not result.resolution and not result.first.agrees:
         raise Inconclusive("no sampled tensor has a gradient, and the loss is too noisy to confirm that none is due.")
     if result.only_aligned:
@@ -64,9 +64,11 @@ def is_null(gauge: Gauge, profile: Profile, name: str) -> bool:
     return profile.is_quiet(name) or (gauge.wide and profile.norm[name] * profile.size[name] < 1e3 * gauge.digit)
 
 
-def require_coverage(findings: Findings, names: Collection[str], error: type[Inconclusive] = Inconclusive) -> None:
+def require_coverage(
+    findings: Findings, names: Collection[str], error: type[Unresolved] = Unresolved, most: float = MOST_UNRESOLVED
+) -> None:
     exercised = len(names) - len(findings.unexercised)
-    if len(findings.resolution) < (1 - MOST_UNRESOLVED) * exercised:
+    if len(findings.resolution) < (1 - most) * exercised:
         hidden = exercised - len(findings.resolution)
         raise error(
             f"rounding or a kink in the loss would hide a fault in {hidden} of {exercised} tensors. "

@@ -152,6 +152,8 @@ def _read(
             break  # agreement is already out of reach
         if points < 4 and abs(misfits[0]) <= AT_FIRST_SIGHT:
             break
+        if points == 4 and gauge.exact and abs(misfits[0]) > max(TOLERANCE, 1000 * errors[0]):
+            break
     if points == 4 and rms(misfits) <= AT_FIRST_SIGHT and gauge.exact:
         errors = [0.0]  # on a kink the error bar is wide, but agreement this close is no accident
     if not all(map(isfinite, misfits + errors)):
