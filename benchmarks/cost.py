@@ -4,7 +4,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.measure import Stopwatch, counting_replays, header, row, spread
+from benchmarks.measure import Stopwatch, counting_replays, header, now, row, spread
 from benchmarks.models import MODELS, Lit, fit
 from gradguard import GradGuard
 
@@ -42,13 +42,22 @@ def check_cost() -> None:
         row(name, *cells, *[""] * (6 - len(cells)))
 
 
+def _bare_read(model: torch.nn.Module, batch: tuple[torch.Tensor, ...]) -> float:
+    model.zero_grad()
+    model(*batch).backward()
+    gradients, began = [parameter.grad for parameter in model.parameters()], now()
+    torch.nn.utils.get_total_norm(gradients).item()
+    return now() - began
+
+
 def default_overhead() -> None:
     """By the guard's own clock: between two whole runs, this machine's noise is larger than 1%."""
-    header("Model", "Step, ms", "Checks", "Checks' share", "NaN watch's share", "Together")
-    for name in ("Llama", "Residual MLP"):
+    header("Model", "Step, ms", "Checks", "Checks' share", "NaN watch's share", "Together", "A bare read")
+    for name in ("Transformer", "Llama"):
         torch.manual_seed(0)
         guard, model = GradGuard(), MODELS[name]
-        fit(Lit(model.build()), [model.batch() for _ in range(20)], [guard], max_epochs=100)
+        fit(module := Lit(model.build()), [model.batch() for _ in range(20)], [guard], max_epochs=100)
+        read = median(_bare_read(module.model, model.batch()) for _ in range(20))
         spent = guard.state_dict()["schedule"]["seconds"]
         checks, watch = (spent[part] / spent["training"] for part in ("checks", "watch"))
         row(
@@ -58,4 +67,5 @@ def default_overhead() -> None:
             f"{checks:.2%}",
             f"{watch:.2%}",
             f"{checks + watch:.2%}",
+            f"{2000 * read / spent['training']:.2%}",
         )

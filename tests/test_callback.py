@@ -53,7 +53,9 @@ def test_the_default_schedule_spends_its_budget_and_no_more(budget, watch):
 
 def test_both_lightning_packages_accept_the_bare_callback():
     class Other(lightning.pytorch.LightningModule):
-        __init__ = lambda self: (super().__init__(), setattr(self, "layer", nn.Linear(8, 4)))[0]  # noqa: E731
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(8, 4)
 
         def training_step(self, batch, batch_idx):
             self.log("loss", loss := F.cross_entropy(self.layer(batch[0]), batch[1]))

@@ -147,6 +147,31 @@ def test_an_optimizer_that_steps_inside_backward():
     sound_and_caught(Eager)
     with pytest.raises(BrokenGradientError, match="already been updated"):
         fit(Eager(1.01), GradGuard())
+    with pytest.raises(BrokenGradientError, match="NaN"):
+        fit(Eager(float("nan")), GradGuard())
+
+
+def test_an_optimizer_wrapper_that_skips_the_base_constructor():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner, self.param_groups, self.state, self.defaults = (
+                inner,
+                inner.param_groups,
+                inner.state,
+                inner.defaults,
+            )
+
+        def step(self, closure=None):
+            return self.inner.step(closure)
+
+        def zero_grad(self):
+            self.inner.zero_grad()
+
+    class Wrapped(Net):
+        def configure_optimizers(self):
+            return Wrapper(super().configure_optimizers())
+
+    sound_and_caught(Wrapped)
 
 
 def test_the_tuner():

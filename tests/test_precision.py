@@ -4,19 +4,26 @@ from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 
 from gradguard import GradGuard, tensors
-from tests.helpers import Apply, Fault, Net, assert_names, assert_passes, batches, bits, fit, harmless, sound_and_caught
+from tests.helpers import (
+    Apply,
+    Fault,
+    Net,
+    Scale,
+    assert_names,
+    assert_passes,
+    batches,
+    bits,
+    fit,
+    harmless,
+    sound_and_caught,
+)
 
 
 def model(factor):
     return Net(nn.Sequential(Fault(factor), nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1)))
 
 
-class WrongIn16Bits(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, factor):
-        ctx.factor = factor
-        return x.clone()
-
+class WrongIn16Bits(Scale):
     @staticmethod
     def backward(ctx, grad):
         return grad * (ctx.factor if grad.dtype in (torch.bfloat16, torch.float16) else 1), None

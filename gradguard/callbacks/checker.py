@@ -63,11 +63,15 @@ class Checker:
             names = list(subject.gradients)
             if (loss_fn := self._options.loss_fn) is not None:
                 return self._check_supplied(attempt.arguments[0], loss_fn, names, policy, peers, seed)
-            _require_finite(subject)
             assert attempt.start is not None
-            return check(
-                self._step(attempt.start, attempt.arguments, attempt.ordinal, peers), subject, policy, self.memory, seed
+            step, bad = (
+                self._step(attempt.start, attempt.arguments, attempt.ordinal, peers),
+                nonfinite_names(subject.gradients),
             )
+            if bad and isfinite(subject.loss) and updates_in_backward(self._module):  # the watch never gets to see it
+                return check_nonfinite(step, bad, subject.scale, len(names))
+            _require_checkable(subject, bad)
+            return check(step, subject, policy, self.memory, seed)
         except TryAgain as again:
             return again.with_traceback(None)
         except Exception as error:
@@ -161,10 +165,10 @@ class Checker:
         return Step(start, run, parameters, self._trainer.precision_plugin.train_step_context, peers)
 
 
-def _require_finite(backprop: Backprop) -> None:
+def _require_checkable(backprop: Backprop, nonfinite: list[str]) -> None:
     if not isfinite(backprop.loss):
         raise Inconclusive(nonfinite_loss(backprop.loss))
-    if nonfinite_names(backprop.gradients):
+    if nonfinite:
         raise TryAgain("the gradient is not finite, and a loss scaler or a hook discards it.")
     if not backprop.gradients:
         raise TryAgain("no sampled parameter takes part in the backward pass.")

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from math import isclose, isfinite
@@ -70,7 +71,7 @@ class Fit:
         if self._options.on_failure == "stop":
             self._shadows.wrap(_lightning.optimization_loop(trainer), "run", self._halting)
         for optimizer in trainer.optimizers:
-            if hasattr(optimizer, "register_step_pre_hook"):
+            with suppress(AttributeError):  # wrappers such as Lookahead often skip Optimizer.__init__
                 self._shadows.keep(optimizer.register_step_pre_hook(self._before_step))
 
     def end_batch(self) -> None:
@@ -151,17 +152,9 @@ class Fit:
         scaler, loss = self._scaler(), float(attempt.loss)
         accumulated = self._trainer.accumulate_grad_batches if self._module.automatic_optimization else 1
         attempt.scale = (scaler.get_scale() if scaler else 1.0) / accumulated
-        given = float(scaled.detach())
-        if (
-            isfinite(given)
-            and isfinite(loss)
-            and not isclose(
-                given,
-                loss * attempt.scale,
-                rel_tol=4 * torch.finfo(scaled.dtype).eps,
-                abs_tol=torch.finfo(scaled.dtype).tiny,
-            )
-        ):
+        given, form = float(scaled.detach()), torch.finfo(scaled.dtype)
+        as_expected = isclose(given, loss * attempt.scale, rel_tol=4 * form.eps, abs_tol=form.tiny)
+        if isfinite(given) and isfinite(loss) and not as_expected:
             raise Inconclusive(
                 "a hook changes the loss between training_step and backward. Make that change in training_step."
             )
@@ -221,10 +214,11 @@ class Fit:
 
     def _before_update(self, optimizer: Any) -> None:
         self._selection.before_update(optimizer)
-        if self._watching and (
-            found := self._watch.before_update(optimizer, self._parameters, self._attempt or Attempt(()))
-        ):
-            self._settle(*found)
+        # A scaler of the user's own leaves found_inf on a fused optimizer, which then skips the update itself.
+        if self._watching and getattr(optimizer, "found_inf", None) is None:
+            found = self._watch.before_update(optimizer, self._parameters, self._attempt or Attempt(()))
+            if found is not None:
+                self._settle(*found)
 
     def _settle(self, report: Report, attempt: Attempt | None, *, blind: bool = False) -> None:
         self._last = report = replace(report, step=_lightning.logger_step(self._trainer))

@@ -96,6 +96,6 @@ def _evidence_folder(trainer: Any, options: Options) -> Path | None:
     folder = str(trainer.log_dir or trainer.default_root_dir)  # a collective, so every rank asks now
     if "://" in folder:
         folder = os.getcwd()
-    if not trainer.loggers or folder == os.getcwd():
+    if not trainer.loggers or os.path.abspath(folder) == os.getcwd():
         folder = os.path.join(folder, "lightning_logs")
     return Path(folder).absolute() / "gradguard"

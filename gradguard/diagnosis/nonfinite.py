@@ -21,14 +21,13 @@ def is_finite(tensor: Tensor) -> bool:
 
 def nonfinite_names(gradients: Gradients) -> list[str]:
     """Reads each gradient once if all are finite."""
-    present = {name: _torch.local_part(g) for name, g in gradients.items() if g is not None}
-    values = [_torch.stored_values(gradient) for gradient in present.values()]
-    # A sum is the CPU's fastest read, and accelerators have one fused kernel for all norms.
-    if not values or isfinite(
-        abs(sum(to_floats([g.sum() for g in values] if values[0].is_cpu else _torch.each_norm(values))))
-    ):
-        return []
-    return [name for name, gradient in zip(present, values, strict=True) if not is_finite(gradient)]
+    present = {name: _torch.stored_values(_torch.local_part(g)) for name, g in gradients.items() if g is not None}
+    values = list(present.values())
+    if values and not values[0].is_cpu:  # one fused kernel, and one transfer
+        total = sum(to_floats(_torch.each_norm(values)))
+    else:
+        total = sum(gradient.sum().item() for gradient in values)
+    return [] if isfinite(abs(total)) else [name for name, gradient in present.items() if not is_finite(gradient)]
 
 
 def blame_nonfinite(replay: Replay, names: Collection[str]) -> Blame:

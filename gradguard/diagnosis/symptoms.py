@@ -139,7 +139,7 @@ class _Interrogation(Observer):
         )
         generator = torch.Generator().manual_seed(0)
         with _torch.unobserved():
-            upstream = [torch.randn(out.shape, generator=generator).to(out) / 64 for out in outputs]
+            upstream = [torch.randn(out.shape, generator=generator, device="cpu").to(out) / 64 for out in outputs]
 
         def backward(factor: float) -> list[Tensor]:
             cotangents = [factor * tensor for tensor in upstream]

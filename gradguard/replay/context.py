@@ -1,7 +1,6 @@
 """The state that the parts of one replay share."""
 
 from collections.abc import Collection, Hashable
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
@@ -64,15 +63,14 @@ class Context:
             self.recording.draws_when_compiled = True
 
 
-running: ContextVar[Context | None] = ContextVar("gradguard_replay", default=None)
+running: list[Context] = []
+"""The replay that is under way, if any. It is not per thread, because a GPU's backward pass runs in another one."""
 
 
 def current() -> Context:
-    context = running.get()
-    assert context is not None, "no replay is running"
-    return context
+    return running[-1]
 
 
 def is_checking() -> bool:
     """Whether gradguard is running your code again. Use it to skip side effects that cannot be undone."""
-    return running.get() is not None
+    return bool(running)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.errors import Abort
+from gradguard.errors import Abort, Inconclusive
 from gradguard.progress import Progress
 from gradguard.replay.calls import CallMode
 from gradguard.replay.context import Context, running
@@ -23,11 +23,11 @@ from gradguard.replay.plan import Plan
 from gradguard.replay.recording import Recording
 from gradguard.replay.signals import Interrupted, deferring_signals
 from gradguard.replay.sites import Locator
-from gradguard.replay.standins import Source, StandIns
+from gradguard.replay.sources import sources_of, written_buffers
+from gradguard.replay.standins import StandIns
 from gradguard.replay.tape import Cursor, Tape
 from gradguard.step.capture import Gradients
 from gradguard.step.peers import PeerLeft, PeerReplayFailed, Peers, Signal
-from gradguard.step.snapshot import LARGE, is_plain
 from gradguard.step.step import Rewinder, Step
 from gradguard.tensors import EPSILON, norms, storage_address
 
@@ -60,7 +60,7 @@ class Replay:
         self.progress = Progress("a check")
         self.peers: Peers = step.peers
         self.locator = Locator(step.start.root)
-        self.sources = _sources(step, rewinder)
+        self.sources = sources_of(step, rewinder)
         self.recording = Recording()
         self.keep_graph = False
         self._with_backward: Outcome | None = None
@@ -107,12 +107,7 @@ class Replay:
         recording = Recording(has_backward=plan.backward)
         outcome = self._attempt(plan, recording, Cursor(Tape(), recording=True), self._watched)
         recording.loss, self.recording = outcome.loss, recording
-        known = {id(source.tensor) for source in self.sources}
-        self.sources += [  # a buffer that the step writes may come to depend on the parameters, so it is promoted too
-            Source(tensor, None, tensor.detach(), False, written=True)
-            for tensor in self.written_by_step()
-            if id(tensor) not in known and tensor.dtype in EPSILON and tensor.nbytes <= LARGE and _is_whole(tensor)
-        ]
+        self.sources += written_buffers(self.written_by_step(), self.sources)
         return outcome
 
     def written_by_step(self) -> list[Tensor]:
@@ -127,7 +122,7 @@ class Replay:
         generator = torch.Generator().manual_seed(self.next_seed())
 
         def nudge(values: Tensor) -> Tensor:
-            return values * (1 + 1e-5 * torch.randn(values.shape[-1:], generator=generator)).to(values)
+            return values * (1 + 1e-5 * torch.randn(values.shape[-1:], generator=generator, device="cpu")).to(values)
 
         self.sources = [replace(source, values=nudge(source.values)) if source.name else source for source in sources]
         try:
@@ -153,7 +148,7 @@ class Replay:
         native = Cursor(recording.tape, recording=recording is not self.recording)
         standins, devices = StandIns(self.sources, plan), self.step.start.devices
         context = Context(plan, recording, native, base, standins, self.locator, self.peers, devices)
-        token = running.set(context)
+        running.append(context)
         try:
             self._prepare(context)
             result = execute(context).detach()
@@ -168,7 +163,7 @@ class Replay:
                 self.peers.meet(Signal.REPLAY_FAILED)
             raise ReplayError(error) from None
         finally:
-            running.reset(token)
+            running.pop()
             standins.uninstall()
             self.locator.floor = None
             if native.recording:
@@ -249,6 +244,10 @@ class Replay:
 @contextmanager
 def replaying(step: Step, scale: float, seed: int) -> Iterator[Replay]:
     """However the block ends, the state that the real step left is back before any signal handler runs."""
+    if running:
+        raise Inconclusive(
+            "one check cannot run inside or beside another. Skip it while gradguard.is_checking() is true."
+        )
     with deferring_signals() as give_way, warnings.catch_warnings(), _autocast_off(step.start.devices):
         warnings.simplefilter("ignore")  # the real step has given its warnings
         with step.start.rewinding(step.parameters.values()) as rewinder:
@@ -268,28 +267,5 @@ def _autocast_off(devices: Iterable[torch.device]) -> Iterator[None]:
             torch.set_autocast_enabled(kind, True)
 
 
-def _is_whole(tensor: Tensor) -> bool:
-    return tensor.nbytes == tensor.untyped_storage().nbytes()
-
-
 def _not_kept(saved: None) -> Tensor:
     raise RuntimeError("this replay keeps no saved tensors")
-
-
-def _sources(step: Step, rewinder: Rewinder) -> list[Source]:
-    sources = {}
-    for name, parameter in step.parameters.items():
-        earlier = rewinder.earlier_values.get(id(parameter))
-        values = step.local(name) if earlier is None else earlier
-        sources[id(parameter)] = Source(parameter, name, values, rewinder.required_grad(parameter), earlier is not None)
-    inputs = {id(tensor) for tensor in step.start.inputs}
-    for tensor in step.start.snapshot.found.tensors:
-        if id(tensor) in sources or tensor.dtype not in EPSILON:
-            continue
-        requires_grad = rewinder.required_grad(tensor)
-        if _torch.is_sharded(tensor):
-            sources[id(tensor)] = Source(tensor, None, _torch.local_part(tensor).detach(), False)
-        elif is_plain(tensor) and (requires_grad or id(tensor) in inputs):
-            values = rewinder.earlier_values.get(id(tensor), tensor.detach())
-            sources[id(tensor)] = Source(tensor, None, values, requires_grad, id(tensor) in rewinder.earlier_values)
-    return list(sources.values())

@@ -1,7 +1,6 @@
 """Copies that take the place of parameters and batch tensors, so that the real ones are never moved."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,23 +9,11 @@ from torch import Tensor, nn
 
 from gradguard import _torch
 from gradguard.replay.plan import Plan
+from gradguard.replay.sources import Source
 from gradguard.tensors import storage_address, widening
 
 CACHE_BYTES = 32 << 20
 """How many bytes of stand-ins built on demand are kept for reuse within one replay."""
-
-
-@dataclass(eq=False)
-class Source:
-    """A tensor that gets a stand-in."""
-
-    tensor: Tensor
-    name: str | None
-    """Set for parameters."""
-    values: Tensor
-    requires_grad: bool
-    written: bool = False
-    """The step itself writes to it, so its stand-in must last for the whole replay."""
 
 
 class StandIns:

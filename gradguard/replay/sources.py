@@ -1,0 +1,53 @@
+"""Which tensors get stand-ins."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gradguard import _torch
+from gradguard.step.snapshot import LARGE, is_plain
+from gradguard.step.step import Rewinder, Step
+from gradguard.tensors import EPSILON
+
+
+@dataclass(eq=False)
+class Source:
+    """A tensor that gets a stand-in."""
+
+    tensor: Tensor
+    name: str | None
+    """Set for parameters."""
+    values: Tensor
+    requires_grad: bool
+    written: bool = False
+    """The step itself writes to it, so its stand-in must last for the whole replay."""
+
+
+def sources_of(step: Step, rewinder: Rewinder) -> list[Source]:
+    """The parameters, the batch, sharded weights, and whatever else requires a gradient."""
+    sources = {}
+    for name, parameter in step.parameters.items():
+        earlier = rewinder.earlier_values.get(id(parameter))
+        values = step.local(name) if earlier is None else earlier
+        sources[id(parameter)] = Source(parameter, name, values, rewinder.required_grad(parameter), earlier is not None)
+    inputs = {id(tensor) for tensor in step.start.inputs}
+    for tensor in step.start.snapshot.found.tensors:
+        if id(tensor) in sources or tensor.dtype not in EPSILON:
+            continue
+        requires_grad = rewinder.required_grad(tensor)
+        if _torch.is_sharded(tensor):
+            sources[id(tensor)] = Source(tensor, None, _torch.local_part(tensor).detach(), False)
+        elif is_plain(tensor) and (requires_grad or id(tensor) in inputs):
+            values = rewinder.earlier_values.get(id(tensor), tensor.detach())
+            sources[id(tensor)] = Source(tensor, None, values, requires_grad, id(tensor) in rewinder.earlier_values)
+    return list(sources.values())
+
+
+def written_buffers(written: Iterable[Tensor], known: Iterable[Source]) -> list[Source]:
+    """A buffer that the step writes may come to depend on the parameters, so it is promoted too."""
+    taken = {id(source.tensor) for source in known}
+    whole = [tensor for tensor in written if tensor.nbytes == tensor.untyped_storage().nbytes() <= LARGE]
+    return [
+        Source(t, None, t.detach(), False, written=True) for t in whole if id(t) not in taken and t.dtype in EPSILON
+    ]
