@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
+from types import BuiltinMethodType, FrameType
 from typing import Any
 
 import torch
@@ -135,25 +135,45 @@ def caller() -> FrameType:
 @contextmanager
 def intercepting_functions(
     handler: Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any],
+    aliases: Sequence[tuple[dict[Any, Any], Any]] = (),
 ) -> Iterator[None]:
     """Send this thread's ``Function.apply`` calls to ``handler(cls, apply, args, kwargs)``.
 
-    The patch sits on the class below ``Function``, so that it also sees ``op = MyFunction.apply`` bound at import.
+    Up to PyTorch 2.13 the patch sits below ``Function``, where it also sees ``op = MyFunction.apply`` bound at import.
+    Later ``apply`` is native, and such ``aliases``, each a namespace and a key, have to be bound anew.
     """
-    base: Any = _function._SingleLevelFunction
-    thread = threading.get_ident()
+    native, thread = torch._C._FunctionBase.__dict__["apply"], threading.get_ident()
+    is_native = vars(torch.autograd.Function)["apply"] is native
+    base: Any = torch.autograd.Function if is_native else _function._SingleLevelFunction
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        original = super(base, cls).apply
+        original = native.__get__(None, cls)
         if threading.get_ident() != thread:
             return original(*args, **kwargs)
         return handler(cls, original, args, kwargs)
 
+    bound = [(scope, key, scope[key]) for scope, key in aliases if is_bound_apply(scope.get(key))]
     base.apply = classmethod(apply)
     try:
+        for scope, key, alias in bound:
+            scope[key] = alias.__self__.apply
         yield
     finally:
-        del base.apply
+        for scope, key, alias in bound:
+            scope[key] = alias
+        setattr(base, "apply", native) if is_native else delattr(base, "apply")  # noqa: B010
+
+
+def is_bound_apply(value: Any) -> bool:
+    return (
+        type(value) is BuiltinMethodType
+        and isinstance(value.__self__, _function.FunctionMeta)
+        and value.__name__ == "apply"
+    )
+
+
+def inside_function_forward() -> bool:
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from gradguard.callbacks import _lightning
 from tests.helpers import ROOT, Net, Scale, fit
 
 TORCH = """
-    _C.DisableTorchFunction _C._EnableTorchFunction _C._DisableTorchDispatch _C._set_grad_enabled
+    _C.DisableTorchFunction _C._EnableTorchFunction _C._DisableTorchDispatch _C._set_grad_enabled _C._FunctionBase
+    _C._is_fwd_grad_enabled
     _C._current_autograd_node _C._are_functorch_transforms_active _C._get_fp32_precision_getter
     _C._autograd._unsafe_set_version_counter _C._autograd._get_sequence_nr _foreach_norm _standard_gamma_grad
     autograd.graph._engine_run_backward autograd.function._SingleLevelFunction
@@ -41,10 +42,10 @@ def test_operators_describe_themselves():
 
 
 def test_a_function_bound_before_the_patch_is_intercepted():
-    bound = Scale.apply
-    with _torch.intercepting_functions(lambda cls, apply, args, kwargs: cls):
-        assert bound(torch.ones(1), 1.0) is Scale
-    assert bound(torch.ones(1), 1.0) == 1
+    scope = {"bound": Scale.apply}
+    with _torch.intercepting_functions(lambda cls, apply, args, kwargs: cls, [(scope, "bound")]):
+        assert scope["bound"](torch.ones(1), 1.0) is Scale.apply(torch.ones(1), 1.0) is Scale
+    assert scope["bound"](torch.ones(1), 1.0) == Scale.apply(torch.ones(1), 1.0) == 1
 
 
 def test_a_compiled_region_shows_on_the_stack_when_it_runs_eagerly():

@@ -17,7 +17,7 @@ from torch import nn
 
 import gradguard
 from gradguard import GradGuard
-from gradguard.replay import replay
+from gradguard.replay import replay, wide_kernels
 from tests.helpers import (
     FIRST,
     Apply,
@@ -324,7 +324,7 @@ class Quantised(nn.Module):
     def __init__(self, factor):
         super().__init__()
         self.packed = nn.Parameter(torch.randint(256, (32, 16), dtype=torch.uint8), requires_grad=False)
-        self.frozen = nn.Linear(32, 32).requires_grad_(False)
+        self.frozen = nn.Linear(32, 32, bias=False).requires_grad_(False)
         self.fault, self.adapter = Fault(factor), nn.Linear(32, 32, bias=False)
         self.addresses = self.packed.data_ptr(), self.frozen.weight.data_ptr()
 
@@ -335,7 +335,8 @@ class Quantised(nn.Module):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_adapters_on_a_frozen_and_quantised_base(precision):
+def test_adapters_on_a_frozen_and_quantised_base(precision, monkeypatch):
+    monkeypatch.setattr(wide_kernels, "CHUNK", 100)
     sound_and_caught(lambda factor: Net(Quantised(factor)), 1.1, "middle.fault", precision=precision)
 
 

@@ -75,6 +75,9 @@ class CallMode(TorchFunctionMode):
         if func is _torch.SET_GRAD_ENABLED:
             self._cuts.grad_mode_changes(args[0])
             return func(*args)
+        if not context.kernels and not torch.is_grad_enabled() and _torch.inside_function_forward():
+            context.recording.missed_function |= not context.in_backward
+            return func(*map_tensors(context.standins.redirect, args), **kwargs)  # no cut, and no call of its own
         if context.native.recording:
             context.note(opaque=func in _RAW_MEMORY)
             context.recording.needs_grad |= func in _NEEDS_GRAD

@@ -13,7 +13,7 @@ from gradguard.replay.branches import ALWAYS_HELD, BRANCHES, CONSTANT, MASKING, 
 from gradguard.replay.context import Context
 from gradguard.replay.recording import Format, epsilon
 from gradguard.replay.standins import name_of
-from gradguard.replay.wide_kernels import WIDE_KERNELS
+from gradguard.replay.wide_kernels import FRUGAL_KERNELS, WIDE_KERNELS
 from gradguard.step.generators import GlobalGenerators
 from gradguard.step.peers import Signal
 from gradguard.tensors import EPSILON, map_tensors, storage_address, tensors_in, widening
@@ -104,6 +104,12 @@ class OperatorMode(_torch.DispatchMode):
                 context.journal.before_write(statistic)
         asked = kwargs.get("dtype")
         promoting = bool(self._wider) and not context.in_island
+        if promoting and traits.name in FRUGAL_KERNELS and not self._phases:
+            result = FRUGAL_KERNELS[traits.name](self._wider, *args)
+            if result is not None:
+                context.escaped |= any(id(arg) in context.standins.sources for arg in args)
+                context.journal.fresh.add(storage_address(result))
+                return result
         if promoting:
             args, kwargs = self._widen(args), {key: self._widen(value) for key, value in kwargs.items()}
             if self._phases and traits.name in _PRODUCTS:

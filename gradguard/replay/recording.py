@@ -81,6 +81,8 @@ class Recording:
     needs_grad: bool = False
     communicates: bool = False
     has_kernels: bool = False
+    missed_function: bool = False
+    """A custom ``Function`` ran without being intercepted."""
     compiled: bool = False
     draws_when_compiled: bool = False
 

@@ -1,6 +1,7 @@
 """Run a step again, as often as needed, from the state that the real one started in."""
 
 import random
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -63,6 +64,7 @@ class Replay:
         self.sources = sources_of(step, rewinder)
         self.recording = Recording()
         self.keep_graph = False
+        self._aliases: list[tuple[dict[Any, Any], Any]] | None = None
         self._with_backward: Outcome | None = None
         self.loss_noise: dict[torch.dtype | None, float] = {}
         """The rounding of the loss in each reference dtype, where it has been measured."""
@@ -106,6 +108,15 @@ class Replay:
     def _record(self, plan: Plan) -> Outcome:
         recording = Recording(has_backward=plan.backward)
         outcome = self._attempt(plan, recording, Cursor(Tape(), recording=True), self._watched)
+        if self._aliases is None and self.peers.any(recording.missed_function):
+            scopes = [getattr(module, "__dict__", None) for module in list(sys.modules.values())]
+            scopes = [
+                scope for scope in (*scopes, *self.step.start.snapshot.found.containers) if isinstance(scope, dict)
+            ]
+            self._aliases = [
+                (s, key) for s in scopes for key, value in list(dict.items(s)) if _torch.is_bound_apply(value)
+            ]
+            return self._record(plan)
         recording.loss, self.recording = outcome.loss, recording
         self.sources += written_buffers(self.written_by_step(), self.sources)
         return outcome
@@ -200,7 +211,7 @@ class Replay:
             stack.enter_context(torch.set_grad_enabled(plan.grad))
             if plan.grad and not (plan.backward or plan.keep_graph):
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_kept))
-            stack.enter_context(_torch.intercepting_functions(calls.function))
+            stack.enter_context(_torch.intercepting_functions(calls.function, self._aliases or ()))
             stack.enter_context(_torch.intercepting_checkpoints(calls.recomputes))
             stack.enter_context(OperatorMode(context))
             precision: AbstractContextManager[Any] = self.step.precision() if plan.dtype is None else nullcontext()

@@ -53,3 +53,32 @@ def _convolution(
 
 
 WIDE_KERNELS: dict[str, Callable[..., Any]] = {"_grouped_mm": _grouped_mm, "convolution": _convolution}
+
+CHUNK = 1 << 22
+"""Entries. A larger frozen weight is never promoted whole."""
+
+
+def _lookup(
+    wider: dict[torch.dtype, torch.dtype],
+    table: Tensor,
+    ids: Tensor,
+    padding: int = -1,
+    by_frequency: bool = False,
+    *_: Any,
+) -> Any:
+    if table.dtype not in wider or table.numel() <= CHUNK or padding >= 0 or by_frequency:
+        return None
+    return table[ids].to(wider[table.dtype])
+
+
+def _product(wider: dict[torch.dtype, torch.dtype], a: Tensor, b: Tensor) -> Any:
+    if wider.get(b.dtype) != a.dtype or b.numel() <= CHUNK or not a.is_floating_point() or a.is_sparse or b.is_sparse:
+        return None
+    result, width = a.new_empty(len(a), b.shape[1]), max(1, CHUNK // len(b))
+    for columns, part in zip(result.split(width, 1), b.split(width, 1), strict=True):
+        columns.copy_(a @ part.to(a.dtype))
+    return result
+
+
+FRUGAL_KERNELS: dict[str, Callable[..., Any]] = {"embedding": _lookup, "mm": _product}
+"""These get their operands before promotion."""

@@ -63,7 +63,8 @@ class FunctionStep:
             standin = current().standins.redirect(tensor)
             return standin.clone() if tensor.requires_grad and _is_dense(tensor) else standin
 
-        return self._fn(*map_tensors(lend, self.inputs))
+        fn: Any = self._fn
+        return (fn.__self__.apply if _torch.is_bound_apply(fn) else fn)(*map_tensors(lend, self.inputs))
 
     def supplied_loss(self, loss: Callable[..., Any], targets: Any) -> Tensor:
         return require_scalar_loss("loss", loss(self.call()) if targets is None else loss(self.call(), targets))
