@@ -164,6 +164,7 @@ def test_tensorboard_shows_the_chart_the_picture_and_the_alert():
         assert all(
             image.evaluate("image => image.naturalWidth") > 400 for image in page.locator("tf-image-loader img").all()
         )
-        board.show("text", "tf-markdown-view")
-        alert = page.locator("tf-markdown-view #markdown").first.inner_text()
-        assert all(words in alert for words in ("BROKEN GRADIENT", "middle.<b>$x_$", "1.50 times", "What to do next"))
+        board.show("text", "tf-markdown-view h3")
+        alert = " ".join(page.locator("tf-markdown-view #markdown").all_inner_texts())
+        for words in ("BROKEN GRADIENT", "middle.<b>$x_$", "1.50 times", "What to do next"):
+            assert words in alert

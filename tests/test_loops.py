@@ -1,8 +1,7 @@
 import pytest
-import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-from pytorch_lightning.callbacks import StochasticWeightAveraging
+from pytorch_lightning.callbacks import EMAWeightAveraging, StochasticWeightAveraging
 from pytorch_lightning.tuner import Tuner
 from pytorch_lightning.utilities import CombinedLoader
 from torch import nn
@@ -31,10 +30,7 @@ from tests.helpers import (
         lambda: {"gradient_clip_val": 0.01},
         lambda: {"gradient_clip_val": 0.001, "gradient_clip_algorithm": "value"},
         lambda: {"callbacks": [StochasticWeightAveraging(1e-2, swa_epoch_start=1)], "max_epochs": 2},
-        pytest.param(
-            lambda: {"callbacks": [pl.callbacks.EMAWeightAveraging()]},
-            marks=pytest.mark.skipif(not hasattr(pl.callbacks, "EMAWeightAveraging"), reason="needs Lightning 2.6"),
-        ),
+        lambda: {"callbacks": [EMAWeightAveraging()]},
     ],
     ids=["accumulation", "clipping by norm", "clipping by value", "SWA", "EMA"],
 )

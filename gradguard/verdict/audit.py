@@ -19,11 +19,9 @@ from gradguard.tensors import widest_dtype
 from gradguard.verdict.case import TARGET, TARGET_16_BIT, Case, Findings, is_coarse
 from gradguard.verdict.comparison import Comparison, compare
 from gradguard.verdict.rule import check_rule, measure_damage
-from gradguard.verdict.screen import MOST_UNRESOLVED, require_coverage
+from gradguard.verdict.screen import MOST_UNRESOLVED, MOST_UNRESOLVED_IF_RULE_IS_CHECKED, require_coverage
 from gradguard.verdict.survey import survey, target_of
 
-MOST_LOST_TO_16_BITS = 0.5
-"""More may be lost to the real step's rounding than to the differences', since their rule is still checked."""
 SEARCH = 8
 """A forward that takes at least this many branches may be a search."""
 
@@ -142,7 +140,7 @@ def _combine(case: Case, findings: Findings, comparison: Comparison, profile: Pr
             del findings.resolution[name]
             findings.unexercised += [name] if profile.is_quiet(name) else []
     case.memory.null.update(name for name in findings.unexercised if comparison.gaps[name].backprop > 0)
-    require_coverage(findings, case.names, TooFaint, MOST_LOST_TO_16_BITS if coarse else MOST_UNRESOLVED)
+    require_coverage(findings, case.names, TooFaint, MOST_UNRESOLVED_IF_RULE_IS_CHECKED if coarse else MOST_UNRESOLVED)
     findings.distances = {name: comparison.gaps[name].distance.distance for name in findings.resolution}
     worst = max(findings.distances.values(), default=0.0)
     findings.error_bar += findings.distance if worst > findings.distance else 0.0

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 
 from gradguard.errors import Inconclusive, TooFaint, Unresolved
-from gradguard.probes.gauges import Gauge, LossGauge
+from gradguard.probes.gauges import CompiledGauge, Gauge, LossGauge
 from gradguard.probes.profile import Profile
 from gradguard.replay.plan import Plan
 from gradguard.replay.replay import ReplayError
@@ -15,6 +15,8 @@ from gradguard.verdict.survey import Survey, survey
 
 MOST_UNRESOLVED = 0.2
 """If rounding hides more than this share of the exercised tensors, the check has no verdict."""
+MOST_UNRESOLVED_IF_RULE_IS_CHECKED = 0.5
+"""The same for a 16-bit or compiled gradient, whose backward rule has been checked on its own."""
 
 
 def screen(case: Case) -> Findings | None:
@@ -48,7 +50,8 @@ def agreement(gauge: Gauge, profile: Profile, result: Survey) -> Findings:
     ]
     findings = Findings(gauge.plan, result.resolution, misfit / 2, max(misfit / 4, noise / 2), unexercised, gauge)
     findings.subject = profile.gradients
-    require_coverage(findings, profile.gradients, TooFaint if result.first.agrees else Unresolved)
+    most = MOST_UNRESOLVED_IF_RULE_IS_CHECKED if isinstance(gauge, CompiledGauge) else MOST_UNRESOLVED
+    require_coverage(findings, profile.gradients, TooFaint if result.first.agrees else Unresolved, most)
     if not result.resolution and not result.first.agrees:
         raise Inconclusive("no sampled tensor has a gradient, and the loss is too noisy to confirm that none is due.")
     if result.only_aligned:
