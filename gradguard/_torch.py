@@ -180,18 +180,20 @@ def inside_function_forward() -> bool:
 def intercepting_checkpoints(recomputes: Callable[[], bool]) -> Iterator[None]:
     """Turn each non-reentrant checkpoint into a plain call unless ``recomputes()`` says otherwise."""
     module: Any = torch.utils.checkpoint
-    original, thread = module._checkpoint_without_reentrant_generator, threading.get_ident()
+    stem = "_checkpoint_without_reentrant_generator"
+    name = f"{stem}_impl" if hasattr(module, f"{stem}_impl") else stem
+    original, thread = getattr(module, name), threading.get_ident()
 
     def generator(*args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread or recomputes():
             return original(*args, **kwargs)
         return iter([None])
 
-    module._checkpoint_without_reentrant_generator = generator
+    setattr(module, name, generator)
     try:
         yield
     finally:
-        module._checkpoint_without_reentrant_generator = original
+        setattr(module, name, original)
 
 
 def is_sharded(tensor: Tensor) -> bool:

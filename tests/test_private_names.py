@@ -48,6 +48,14 @@ def test_a_function_bound_before_the_patch_is_intercepted():
     assert scope["bound"](torch.ones(1), 1.0) == Scale.apply(torch.ones(1), 1.0) == 1
 
 
+def test_a_checkpoint_can_be_turned_into_a_plain_call():
+    calls = []
+    with _torch.intercepting_checkpoints(lambda: False):
+        x = torch.ones(1, requires_grad=True)
+        torch.utils.checkpoint.checkpoint(lambda x: calls.append(1) or x.sin(), x, use_reentrant=False).backward()
+    assert calls == [1]
+
+
 def test_a_compiled_region_shows_on_the_stack_when_it_runs_eagerly():
     def inside():
         frame, found = _torch.caller(), False

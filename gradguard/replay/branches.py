@@ -13,6 +13,9 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.tensors import map_tensors
 
+SHARES_TIES = torch.__version__ >= "2.14"
+"""Since then a clamp or fmax on a tie shares the gradient with a tensor bound, and gives none at a fixed one."""
+
 
 class Rule(NamedTuple):
     record: Callable[..., Any]
@@ -29,18 +32,42 @@ def _copy(result: Any, *args: Any, **kwargs: Any) -> Any:
 CONSTANT = Rule(_copy, _copy, from_result=True)
 
 
-def _bounds(x: Tensor, low: Any = None, high: Any = None) -> tuple[Any, ...]:
+class _Sides(NamedTuple):
+    below: Tensor | None
+    above: Tensor | None
+    on_low: Tensor | None = None
+    on_high: Tensor | None = None
+    """Ties at which the gradient is shared with the bound."""
+    stuck: tuple[Tensor, Tensor] | None = None
+    """Entries that get no gradient at all, and their values."""
+
+
+def _bounds(x: Tensor, low: Any = None, high: Any = None) -> _Sides:
     raised = x if low is None else x.clamp_min(low)
-    sides = None if low is None else x < low, None if high is None else raised > high
-    if isinstance(low, Tensor) and isinstance(high, Tensor):  # below two equal bounds, PyTorch credits neither
-        return *sides, (x < low) & (low == high), low.clone()
-    return sides
+    both = isinstance(low, Tensor) and isinstance(high, Tensor)
+    if SHARES_TIES and not (isinstance(low, Tensor) or isinstance(high, Tensor)):
+        return _Sides(None if low is None else x <= low, None if high is None else raised >= high)
+    sides = _Sides(None if low is None else x < low, None if high is None else raised > high)
+    if SHARES_TIES:
+        apart = low < high if both else True
+        return _Sides(*sides[:2], *(None if bound is None else (x == bound) & apart for bound in (low, high)))
+    return _Sides(*sides[:2], stuck=((x < low) & (low == high), low.clone())) if both else sides
 
 
-def _clamp(sides: tuple[Any, ...], x: Tensor, low: Any = None, high: Any = None) -> Tensor:
-    for beyond, bound in ((sides[0], low), (sides[1], high), sides[2:] or (None, None)):
+def _clamp(sides: _Sides, x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    for tie, bound in ((sides.on_low, low), (sides.on_high, high)):
+        x = x if tie is None else torch.where(tie, (x + bound) / 2, x)
+    for beyond, bound in ((sides.below, low), (sides.above, high), sides.stuck or (None, None)):
         x = x if beyond is None else torch.where(beyond, bound, x)
     return x
+
+
+def _ignoring_nan(wins: Callable[[Tensor, Tensor], Tensor]) -> Rule:
+    def record(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        first = wins(a, b) | b.isnan()
+        return first if SHARES_TIES else first | (a == b), wins(b, a) | a.isnan()
+
+    return Rule(record, _either)
 
 
 def _remainder(result: Tensor, a: Any, b: Any) -> Tensor:
@@ -156,7 +183,8 @@ BRANCHES: dict[str, Rule] = {
     "abs": Rule(lambda x: None if x.is_complex() else x.sign().to(torch.int8), lambda sign, x: x * sign),
     "threshold": Rule(lambda x, level, value: x > level, lambda on, x, level, value: torch.where(on, x, value)),
     "hardtanh": Rule(
-        lambda x, low=-1, high=1: (x <= low, x >= high), lambda sides, x, low=-1, high=1: _clamp(sides, x, low, high)
+        lambda x, low=-1, high=1: _Sides(x <= low, x >= high),
+        lambda sides, x, low=-1, high=1: _clamp(sides, x, low, high),
     ),
     "hardsigmoid": Rule(_hard_sides, lambda sides, x: _hard(sides, 0, x / 6 + 0.5, 1)),
     "hardswish": Rule(_hard_sides, lambda sides, x: _hard(sides, 0, x * (x / 6 + 0.5), x)),
@@ -170,8 +198,8 @@ BRANCHES: dict[str, Rule] = {
     "clamp_max": Rule(lambda x, high: _bounds(x, None, high), lambda sides, x, high: _clamp(sides, x, None, high)),
     "maximum": Rule(lambda a, b: (a > b, a < b), _either),
     "minimum": Rule(lambda a, b: (a < b, a > b), _either),
-    "fmax": Rule(lambda a, b: (a >= b) | b.isnan(), torch.where),
-    "fmin": Rule(lambda a, b: (a <= b) | b.isnan(), torch.where),
+    "fmax": _ignoring_nan(torch.gt),
+    "fmin": _ignoring_nan(torch.lt),
     "frac": Rule(torch.trunc, lambda whole, x: x - whole),
     **dict.fromkeys(
         ("remainder", "fmod"),
