@@ -161,7 +161,9 @@ def intercepting_functions(
     finally:
         for scope, key, alias in bound:
             scope[key] = alias
-        setattr(base, "apply", native) if is_native else delattr(base, "apply")  # noqa: B010
+        del base.apply
+        if is_native:
+            base.apply = native
 
 
 def is_bound_apply(value: Any) -> bool:

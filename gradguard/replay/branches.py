@@ -57,9 +57,9 @@ def _bounds(x: Tensor, low: Any = None, high: Any = None) -> _Sides:
 def _clamp(sides: _Sides, x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     for tie, bound in ((sides.on_low, low), (sides.on_high, high)):
         x = x if tie is None else torch.where(tie, (x + bound) / 2, x)
-    for beyond, bound in ((sides.below, low), (sides.above, high), sides.stuck or (None, None)):
+    for beyond, bound in ((sides.below, low), (sides.above, high)):
         x = x if beyond is None else torch.where(beyond, bound, x)
-    return x
+    return x if sides.stuck is None else torch.where(*sides.stuck, x)
 
 
 def _ignoring_nan(wins: Callable[[Tensor, Tensor], Tensor]) -> Rule:

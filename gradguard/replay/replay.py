@@ -109,13 +109,7 @@ class Replay:
         recording = Recording(has_backward=plan.backward)
         outcome = self._attempt(plan, recording, Cursor(Tape(), recording=True), self._watched)
         if self._aliases is None and self.peers.any(recording.missed_function):
-            scopes = [getattr(module, "__dict__", None) for module in list(sys.modules.values())]
-            scopes = [
-                scope for scope in (*scopes, *self.step.start.snapshot.found.containers) if isinstance(scope, dict)
-            ]
-            self._aliases = [
-                (s, key) for s in scopes for key, value in list(dict.items(s)) if _torch.is_bound_apply(value)
-            ]
+            self._aliases = _bound_applies(self.step.start.snapshot.found.containers)
             return self._record(plan)
         recording.loss, self.recording = outcome.loss, recording
         self.sources += written_buffers(self.written_by_step(), self.sources)
@@ -276,6 +270,13 @@ def _autocast_off(devices: Iterable[torch.device]) -> Iterator[None]:
     finally:
         for kind in enabled:
             torch.set_autocast_enabled(kind, True)
+
+
+def _bound_applies(containers: Iterable[Any]) -> list[tuple[dict[Any, Any], Any]]:
+    """Every ``op = MyFunction.apply`` among the globals of all modules and in the step's own state."""
+    scopes: list[Any] = [*(getattr(module, "__dict__", None) for module in list(sys.modules.values())), *containers]
+    items = ((scope, *item) for scope in scopes if isinstance(scope, dict) for item in list(dict.items(scope)))
+    return [(scope, key) for scope, key, value in items if _torch.is_bound_apply(value)]
 
 
 def _not_kept(saved: None) -> Tensor:
