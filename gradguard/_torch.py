@@ -14,13 +14,18 @@ from torch.autograd import function as _function
 from torch.nn.modules import _functions
 from torch.utils import _python_dispatch, _pytree
 
-DispatchMode = _python_dispatch.TorchDispatchMode
 ModuleHookFunction = _functions.BackwardHookFunction
 without_function_modes = torch._C.DisableTorchFunction
 with_function_modes = torch._C._EnableTorchFunction
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # replays already run eagerly, and the wrapper costs more than most operators
 
 
 class unobserved:
@@ -34,6 +39,11 @@ class unobserved:
     def __exit__(self, *exception: Any) -> None:
         for guard in reversed(self._guards):
             guard.__exit__(*exception)
+
+
+def bypassed_function_modes() -> bool:
+    """Whether the running operator was called from C++. A call from Python takes the modes off their stack."""
+    return torch._C._len_torch_function_stack() > 0
 
 
 def version(tensor: Tensor) -> int:

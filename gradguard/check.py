@@ -16,6 +16,7 @@ from gradguard.step.capture import Backprop
 from gradguard.step.peers import Peers
 from gradguard.step.step import Step
 from gradguard.verdict.audit import audit
+from gradguard.verdict.carried import check_carried
 from gradguard.verdict.case import Case, Findings, Memory, Policy, is_coarse
 from gradguard.verdict.compiled import check_compiled
 from gradguard.verdict.exhaustive import wiggle_every_entry
@@ -41,7 +42,7 @@ def check(step: Step, subject: Backprop | Collection[str], policy: Policy, memor
     """
     try:
         with replaying(step, subject.scale if isinstance(subject, Backprop) else 1.0, seed) as replay:
-            _record(replay, first_run=not isinstance(subject, Backprop))
+            _record(replay, memory, first_run=not isinstance(subject, Backprop))
             if not replay.peers.any(replay.recording.communicates):
                 replay.peers.leave()  # each rank's loss is its own, and so is the rest of its check
                 replay.peers = Peers()
@@ -53,6 +54,7 @@ def check(step: Step, subject: Backprop | Collection[str], policy: Policy, memor
                 return _nonfinite_report(bad, blame_nonfinite(replay, bad), len(backprop.gradients))
             case = _open_case(replay, backprop, policy, memory)
             findings = _examine(case)
+            memory.learn(case, findings)
             return diagnose(case, wiggle_every_entry(case, findings) if policy.exhaustive else findings)
     except Inconclusive:
         raise
@@ -63,9 +65,9 @@ def check(step: Step, subject: Backprop | Collection[str], policy: Policy, memor
         step.peers.leave()
 
 
-def _record(replay: Replay, *, first_run: bool) -> None:
+def _record(replay: Replay, memory: Memory, *, first_run: bool) -> None:
     try:
-        replay.record()
+        replay.record_backward() if replay.peers.any(memory.needs_backward) else replay.record()
     except ReplayError as error:
         if first_run and not (error.explained or error.out_of_memory):
             raise StepRaised(error.cause) from None
@@ -94,12 +96,13 @@ def _open_case(replay: Replay, backprop: Backprop, policy: Policy, memory: Memor
 def _examine(case: Case) -> Findings:
     replay = case.replay
     if case.bit_exact:
-        return screen(case) or audit(case)
+        return check_carried(case) or screen(case) or audit(case)
     _learn_what_to_copy(case)
     close = not replay.peers.any(not _drift(case) <= _allowed_drift(case))
-    if close and (findings := screen(case)):
+    draws = replay.peers.any(replay.recording.draws_when_compiled)
+    if close and (findings := (None if draws else check_carried(case)) or screen(case)):
         return findings
-    if replay.peers.any(replay.recording.draws_when_compiled):
+    if draws:
         return check_compiled(case)
     if close:
         return audit(case)

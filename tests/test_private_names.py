@@ -13,7 +13,7 @@ from tests.helpers import ROOT, Net, Scale, fit
 
 TORCH = """
     _C.DisableTorchFunction _C._EnableTorchFunction _C._DisableTorchDispatch _C._set_grad_enabled _C._FunctionBase
-    _C._is_fwd_grad_enabled
+    _C._is_fwd_grad_enabled _C._len_torch_function_stack
     _C._current_autograd_node _C._are_functorch_transforms_active _C._get_fp32_precision_getter
     _C._autograd._unsafe_set_version_counter _C._autograd._get_sequence_nr _foreach_norm _standard_gamma_grad
     autograd.graph._engine_run_backward autograd.function._SingleLevelFunction

@@ -41,6 +41,14 @@ class Blame:
                 self.allow.append(entry)
 
 
+def bisect_sites(sites: list[Site], matter: Callable[[list[Site]], bool]) -> list[Site]:
+    """The sites that matter on their own, found by testing halves."""
+    if not sites or not matter(sites):
+        return []
+    half = len(sites) // 2
+    return bisect_sites(sites[:half], matter) + bisect_sites(sites[half:], matter) if half else sites
+
+
 def blame_leaks(case: Case, balance: Balance) -> Blame:
     blame, ledger = Blame(), balance.ledger
     for leak in balance.leaks:

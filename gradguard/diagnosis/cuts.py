@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from gradguard.diagnosis.culprits import bisect_sites
 from gradguard.probes.directions import Direction
 from gradguard.probes.gaps import Gap, estimate_gap
 from gradguard.probes.gauges import Gauge, LossGauge, Points, Reading
@@ -44,7 +45,9 @@ class CutMeter:
         """The cuts that matter, measured when they are first met."""
         known = self._case.memory.cuts
         unknown = [site for site in self._sites if site not in known and self._reach([site])]
-        for site in self._relevant(unknown):
+        if len(self._findings.needed_cuts) != 1 or list(self._findings.needed_cuts) != unknown:
+            unknown = bisect_sites(unknown, lambda sites: self._matters(sites, self._reach(sites)))
+        for site in unknown:
             known[site] = self._measure(site)
         return sorted((known[site] for site in self._sites if site in known), key=lambda pair: -pair[0].share)
 
@@ -67,7 +70,7 @@ class CutMeter:
         local = {
             name for site in sites if site in replay.recording.cuts for name in replay.recording.cuts[site].parameters()
         }
-        names = set().union(*replay.peers.gather(local))
+        names = set(replay.peers.union(local))
         return [name for name in replay.step.parameters if name in names]
 
     def _reconnected(self, sites: Collection[Site], *, verified: bool) -> tuple[_Reconnected, Profile]:
@@ -89,12 +92,6 @@ class CutMeter:
             ):
                 return True
         return False
-
-    def _relevant(self, sites: list[Site]) -> list[Site]:
-        if not sites or not self._matters(sites, self._reach(sites)):
-            return []
-        half = len(sites) // 2
-        return self._relevant(sites[:half]) + self._relevant(sites[half:]) if half else sites
 
     def _measure(self, site: Site) -> tuple[Cut, Gap]:
         names = self._reach([site])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gradguard.diagnosis.culprits import Blame
+from gradguard.diagnosis.culprits import Blame, bisect_sites
 from gradguard.probes.gaps import exact_gaps
 from gradguard.replay.context import current
 from gradguard.replay.plan import Observer, Plan
@@ -15,9 +15,7 @@ from gradguard.verdict.case import Case, Findings
 
 def blame_run(case: Case, findings: Findings) -> Blame:
     blame, replay = Blame(), case.replay
-    checkpoints = list(
-        dict.fromkeys(site for found in replay.peers.gather(list(replay.recording.checkpoints)) for site in found)
-    )
+    checkpoints = replay.peers.union(replay.recording.checkpoints)
     if checkpoints:
         plain = replay.run_unrecorded(Plan(backward=True)).gradients
 
@@ -30,7 +28,7 @@ def blame_run(case: Case, findings: Findings) -> Blame:
                 if gap.size > findings.broken[n].error
             )
 
-        for site in _guilty(checkpoints, spoils):
+        for site in bisect_sites(checkpoints, spoils):
             blame.add([site])
     if blame.culprits:
         blame.notes.append(
@@ -46,13 +44,6 @@ def blame_run(case: Case, findings: Findings) -> Blame:
             "look for a race, or for a hook set outside the step."
         )
     return blame
-
-
-def _guilty(sites: list[Site], spoils: Callable[[list[Site]], bool]) -> list[Site]:
-    if not spoils(sites):
-        return []
-    half = len(sites) // 2
-    return _guilty(sites[:half], spoils) + _guilty(sites[half:], spoils) if half else sites
 
 
 class _Regions(Observer):

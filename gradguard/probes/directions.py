@@ -116,11 +116,11 @@ class Direction:
     def moves(self, name: str) -> bool:
         return name in self.parts
 
-    def apply(self, name: str, values: Tensor) -> None:
+    def apply(self, name: str, values: Tensor, gain: float = 1.0) -> None:
         values = torch.view_as_real(values) if values.is_complex() else values
         in_place = values.is_contiguous() and values.element_size() >= 4
         entries = real_entries(values)
-        self.parts[name].add_to(entries, self.multiple)
+        self.parts[name].add_to(entries, self.multiple * gain)
         if not in_place:
             values.copy_(entries.view(values.shape))
 

@@ -98,7 +98,7 @@ class Gauge(ABC):
         return Reading(slope, max(error, self.digit / 2) if points == 4 else error)
 
     def predict(self, direction: Direction, profile: Profile) -> float:
-        return self.replay.peers.sum([direction.dot(profile.gradients)])[0]
+        return self.replay.peers.total(direction.dot(profile.gradients))
 
 
 class LossGauge(Gauge):
@@ -106,16 +106,13 @@ class LossGauge(Gauge):
 
     def __init__(self, replay: Replay, plan: Plan) -> None:
         self.replay, self._tape = replay, Tape()
-        calls_autograd = replay.keep_graph or replay.recording.needs_grad
-        self.plan = replace(
-            plan, grad=plan.grad or calls_autograd or bool(plan.held), resident=plan.resident or calls_autograd
-        )
+        self.plan = _runnable(replay, plan)
         outcome = replay.run(self.plan, Cursor(self._tape, recording=True))
         if not self.plan.resident and replay.peers.any(outcome.escaped):
             self.plan, self._tape = replace(self.plan, resident=True), Tape()
             outcome = replay.run(self.plan, Cursor(self._tape, recording=True))
         self.loss = self._total(outcome.loss)
-        self.island_epsilon = max(replay.peers.gather(outcome.island_epsilon))
+        self.island_epsilon = replay.peers.max(outcome.island_epsilon)
 
     def measure_noise(self) -> None:
         """A loss that is a small difference of large terms has fewer good digits than its size suggests."""
@@ -126,7 +123,7 @@ class LossGauge(Gauge):
         self.replay.loss_noise[self.plan.dtype] = noise if self.exact and noise < jump else 0.0
 
     def _total(self, loss: float) -> float:
-        return self.replay.peers.sum([loss * self.replay.scale])[0]
+        return self.replay.peers.total(loss * self.replay.scale)
 
     def read(self, direction: Direction, points: Points, stride: float = 1.0, free: Collection[Site] = ()) -> Reading:
         plan = replace(self.plan, held=self.plan.held.difference(free))
@@ -138,17 +135,35 @@ class LossGauge(Gauge):
         return self._differentiate(at, points)
 
 
+class CarriedGauge(Gauge):
+    """Differences that are carried through a float32 replay. A reading is NaN where they cannot be."""
+
+    def __init__(self, replay: Replay, plan: Plan) -> None:
+        self.replay, self.loss = replay, replay.recording.loss * replay.scale
+        self.plan = _runnable(replay, plan)
+
+    def read(self, direction: Direction, points: Points, stride: float = 1.0) -> Reading:
+        promoted = torch.float32 if self.replay.recording.epsilon > EPSILON[torch.float32] else None
+        plan = replace(self.plan, dtype=promoted, shift=direction, carried=True)
+        return Reading(self.replay.run(plan).difference * self.replay.scale, 0.0)
+
+
+def _runnable(replay: Replay, plan: Plan) -> Plan:
+    calls_autograd = replay.keep_graph or replay.recording.needs_grad
+    return replace(plan, grad=plan.grad or calls_autograd or bool(plan.held), resident=plan.resident or calls_autograd)
+
+
 class CompiledGauge(Gauge):
     """Differences through compiled code, in its own dtype, with its own draws and no branch held."""
 
     def __init__(self, replay: Replay) -> None:
         self.replay, self.plan = replay, Plan()
         self.local_loss = replay.run_compiled(self.plan).loss
-        self.loss = replay.peers.sum([self.local_loss * replay.scale])[0]
+        self.loss = replay.peers.total(self.local_loss * replay.scale)
 
     def read(self, direction: Direction, points: Points, stride: float = 1.0) -> Reading:
         def at(multiple: float) -> float:
             loss = self.replay.run_compiled(replace(self.plan, shift=direction.times(multiple))).loss
-            return self.replay.peers.sum([loss * self.replay.scale])[0]
+            return self.replay.peers.total(loss * self.replay.scale)
 
         return self._differentiate(at, points)

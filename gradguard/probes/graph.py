@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.replay.calls import hook_site
+from gradguard.replay.calls import SET_DATA, hook_site
 from gradguard.replay.context import Context, current
 from gradguard.replay.cuts import writes_first_argument
 from gradguard.replay.plan import Observer
@@ -22,9 +22,6 @@ from gradguard.tensors import EPSILON, same_bits, storage_address, tensors_in
 
 Edge = tuple[Any, int]
 """An autograd node, and which of its forward outputs."""
-
-
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Sighting(NamedTuple):
@@ -96,7 +93,7 @@ class Graph(Observer):
                 self.hooks[args[0].grad_fn, args[0].output_nr].append(hook_site(context, args[1]))
             elif inputs and _writes_unseen(function, inputs[0]):
                 site = Site(call.site.module, "an in-place write that autograd does not see", call.applied_at)
-                self.writes.append(Write(site, storage_address(inputs[function == _SET_DATA]), index))
+                self.writes.append(Write(site, storage_address(inputs[function == SET_DATA]), index))
         self.calls.append(call)
         result = run()
         with _torch.unobserved():
@@ -196,7 +193,7 @@ def parameter_of(node: Any) -> str | None:
 
 
 def _writes_unseen(function: Any, target: Tensor) -> bool:
-    if function == _SET_DATA:
+    if function == SET_DATA:
         return True
     writes = writes_first_argument(function) and function not in (Tensor.requires_grad_, Tensor.detach_)
     return writes and not (target.requires_grad and torch.is_grad_enabled())

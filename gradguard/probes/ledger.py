@@ -60,8 +60,8 @@ class Ledger(Gauge):
         finally:
             self.graph.close()
         self.gradients = outcome.gradients
-        self.loss = replay.peers.sum([outcome.loss * replay.scale])[0]
-        self.island_epsilon = max(replay.peers.gather(outcome.island_epsilon))
+        self.loss = replay.peers.total(outcome.loss * replay.scale)
+        self.island_epsilon = replay.peers.max(outcome.island_epsilon)
         self.accounts: list[Account] = []
         self._postings: dict[Hashable, list[_Posting]] = defaultdict(list)
         self._account_of = self._open_accounts()
@@ -72,7 +72,7 @@ class Ledger(Gauge):
 
     def leaks(self, direction: Direction, points: Points, stride: float = 1.0) -> Reading:
         """Arrays with one value for each account."""
-        nudge = abs(self.replay.peers.sum([direction.dot(self.gradients)])[0]) / len(direction.parts) ** 0.5
+        nudge = abs(self.replay.peers.total(direction.dot(self.gradients))) / len(direction.parts) ** 0.5
 
         def at(multiple: float) -> NDArray[np.float64]:
             return self._balances(direction.times(multiple), stride * abs(multiple), nudge * multiple)

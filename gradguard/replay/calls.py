@@ -45,7 +45,8 @@ _NEEDS_GRAD = frozenset([*_methods("register_hook retain_grad backward"), torch.
 _TO_NUMPY = frozenset(_methods("numpy __array__"))
 _CASTS = frozenset([Tensor.float, Tensor.to])
 _FROM_NUMBERS = frozenset([torch.tensor, torch.as_tensor, Tensor.new_tensor])
-_DTYPE, _SET_DATA = Tensor.dtype.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_UNSEEN_READS = frozenset([*_RAW_MEMORY, *_FROM_NUMBERS, *_methods("storage __deepcopy__ __reduce_ex__")])
+_DTYPE, SET_DATA = Tensor.dtype.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def hook_site(context: Context, hook: Any) -> Site:
@@ -75,6 +76,8 @@ class CallMode(TorchFunctionMode):
         if func is _torch.SET_GRAD_ENABLED:
             self._cuts.grad_mode_changes(args[0])
             return func(*args)
+        if context.carrier is not None and func in _UNSEEN_READS:
+            context.carrier.expose(map(context.standins.redirect, tensors_in((args, kwargs))))
         if not context.kernels and not torch.is_grad_enabled() and _torch.inside_function_forward():
             context.recording.missed_function |= not context.in_backward
             return func(*map_tensors(context.standins.redirect, args), **kwargs)  # no cut, and no call of its own
@@ -87,7 +90,7 @@ class CallMode(TorchFunctionMode):
             with _torch.unobserved():
                 context.journal.before_write(args[0])
         run = partial(self._run_promoted, func) if self._wider else func
-        if func == _SET_DATA:
+        if func == SET_DATA:
             run = self._set_data
         elif func in _CASTS and self._is_idle_cast(func, args, kwargs):
             run = _first

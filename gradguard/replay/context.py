@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from gradguard import _torch
+from gradguard.replay.carrier import Carrier
 from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Plan
 from gradguard.replay.recording import KernelCall, Recording
@@ -27,7 +28,8 @@ class Context:
     locator: Locator
     peers: Peers
     devices: Collection[torch.device]
-    journal: Journal = field(default_factory=Journal)
+    journal: Journal
+    carrier: Carrier | None
     kernels: list[KernelCall] = field(default_factory=list)
     """The custom ``Function`` calls that are running, outermost first."""
     last_kernel: KernelCall | None = None

@@ -1,18 +1,17 @@
 """The view from below autograd: promote dtypes, hold branches and draws, and journal writes."""
 
 import random
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.replay.branches import ALWAYS_HELD, BRANCHES, CONSTANT, MASKING, Rule
+from gradguard.replay.branches import CONSTANT, MASKING, Rule
 from gradguard.replay.context import Context
 from gradguard.replay.recording import Format, epsilon
 from gradguard.replay.standins import name_of
+from gradguard.replay.traits import Traits, traits_of
 from gradguard.replay.wide_kernels import FRUGAL_KERNELS, WIDE_KERNELS
 from gradguard.step.generators import GlobalGenerators
 from gradguard.step.peers import Signal
@@ -24,40 +23,6 @@ _PRODUCTS = {
     **dict.fromkeys(("_cudnn_rnn", "mkldnn_rnn_layer"), "rnn"),
 }
 """Operators that round their inputs under autocast, and may use TF32 inside."""
-_UPDATES_STATISTICS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
-"""They write to their running statistics, arguments 3 and 4, though their schemas do not say so."""
-
-
-@dataclass(frozen=True, slots=True)
-class Traits:
-    name: str
-    written: list[tuple[int, str]]
-    is_view: bool
-    rule: Rule | None
-    is_branch: bool
-    seeded: bool
-    foreign: bool
-    collective: bool
-    touches_values: bool
-    """False for operators that only allocate, or change a tensor's shape."""
-
-
-@cache
-def traits_of(op: Any) -> Traits:
-    namespace, name, written, is_view = _torch.describe_operator(op)
-    stem, writes_elsewhere = name.rstrip("_"), any(position > 0 for position, _ in written)
-    rule = None if writes_elsewhere or namespace != "aten" else BRANCHES.get(stem) or ALWAYS_HELD.get(stem)
-    return Traits(
-        name=name,
-        written=written,
-        is_view=is_view and name != "lift_fresh",
-        rule=rule,
-        is_branch=stem in BRANCHES,
-        seeded=torch.Tag.nondeterministic_seeded in op.tags,
-        foreign=namespace not in ("aten", "prim", "profiler") and "c10d" not in namespace,
-        collective="c10d" in namespace and not name.startswith(("wait", "_wrap")),
-        touches_values="empty" not in name and torch.Tag.inplace_view not in op.tags,
-    )
 
 
 class OperatorMode(_torch.DispatchMode):
@@ -68,12 +33,10 @@ class OperatorMode(_torch.DispatchMode):
         self._phases = None if self._plan.rounding_seed is None else random.Random(self._plan.rounding_seed)
         self._coarsest = context.recording.coarsest if self._phases else torch.float32
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # replays already run eagerly, and the wrapper costs more than most operators
-
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        traits = traits_of(func)
+        traits, carrier = traits_of(func), self._context.carrier
+        if carrier is not None and not traits.is_view and _torch.bypassed_function_modes():
+            carrier.give_up()  # an extension is at work, and may read memory unseen
         with _torch.without_function_modes():
             if traits.is_view:
                 return self._view(func, traits, args, kwargs or {})
@@ -99,9 +62,8 @@ class OperatorMode(_torch.DispatchMode):
         context = self._context
         if traits.written:
             return self._write(func, traits, args, kwargs)
-        if traits.name in _UPDATES_STATISTICS and args[5]:
-            for statistic in tensors_in(args[3:5]):
-                context.journal.before_write(statistic)
+        for statistic in traits.statistics(args):
+            context.journal.before_write(statistic)
         asked = kwargs.get("dtype")
         promoting = bool(self._wider) and not context.in_island
         if promoting and traits.name in FRUGAL_KERNELS and not self._phases:
@@ -128,7 +90,7 @@ class OperatorMode(_torch.DispatchMode):
 
     def _write(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = self._context
-        targets = tensors_in([args[i] if i < len(args) else kwargs.get(key) for i, key in traits.written])
+        targets = traits.targets(args, kwargs)
         for target in targets:
             context.journal.before_write(target, traits.name, args)
         if context.in_island or not targets:

@@ -11,8 +11,8 @@ from gradguard.report import Site
 
 
 class Shift(Protocol):
-    def apply(self, name: str, values: Tensor) -> None:
-        """Move a fresh copy of the parameter ``name``, in place."""
+    def apply(self, name: str, values: Tensor, gain: float = 1.0) -> None:
+        """Move a fresh copy of the parameter ``name``, in place, by ``gain`` times this shift."""
 
     def moves(self, name: str) -> bool: ...
 
@@ -32,6 +32,8 @@ class Plan:
     dtype: torch.dtype | None = None
     """What everything coarser is promoted to. None keeps the dtypes of the real step."""
     shift: Shift | None = None
+    carried: bool = False
+    """Leave the values as they are, and carry the difference that ``shift`` makes beside them."""
     stride: float = 1.0
     """Scales the local steps that islands take, so that two readings along one direction err differently."""
     grad: bool = True

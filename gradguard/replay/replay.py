@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from math import inf
+from math import inf, nan
 from statistics import median
 from typing import Any
 
@@ -17,8 +17,10 @@ from gradguard import _torch
 from gradguard.errors import Abort, Inconclusive
 from gradguard.progress import Progress
 from gradguard.replay.calls import CallMode
+from gradguard.replay.carrier import Carrier
 from gradguard.replay.context import Context, running
 from gradguard.replay.cuts import drop_written_aliases
+from gradguard.replay.journal import Journal
 from gradguard.replay.operators import OperatorMode
 from gradguard.replay.plan import Plan
 from gradguard.replay.recording import Recording
@@ -53,6 +55,8 @@ class Outcome:
     gradients: Gradients
     island_epsilon: float
     escaped: bool
+    difference: float
+    """What a carried shift does to the loss. NaN if it could not be carried that far."""
 
 
 class Replay:
@@ -68,11 +72,11 @@ class Replay:
         self._with_backward: Outcome | None = None
         self.loss_noise: dict[torch.dtype | None, float] = {}
         """The rounding of the loss in each reference dtype, where it has been measured."""
-        self._seeds = random.Random(seed * 4096 + self.peers.rank)
+        self.seeds = random.Random(seed * 4096 + self.peers.rank)
         self._sizes: dict[str, tuple[float, float]] = {}
 
     def next_seed(self) -> int:
-        return self._seeds.getrandbits(48)
+        return self.seeds.getrandbits(48)
 
     def weight_sizes(self, names: list[str]) -> tuple[dict[str, float], dict[str, float]]:
         """The number of entries in each parameter, and their typical size. Zeros borrow the size of the others."""
@@ -151,13 +155,16 @@ class Replay:
         self.progress()
         plan = replace(plan, keep_graph=plan.keep_graph or self.keep_graph)
         native = Cursor(recording.tape, recording=recording is not self.recording)
-        standins, devices = StandIns(self.sources, plan), self.step.start.devices
-        context = Context(plan, recording, native, base, standins, self.locator, self.peers, devices)
+        journal, devices = Journal(), self.step.start.devices
+        carrier = Carrier(plan.shift, journal) if plan.carried and plan.shift else None
+        standins = StandIns(self.sources, replace(plan, shift=carrier or plan.shift))
+        context = Context(plan, recording, native, base, standins, self.locator, self.peers, devices, journal, carrier)
         running.append(context)
         try:
             self._prepare(context)
             result = execute(context).detach()
             loss = result.item()
+            difference = carrier.difference_in(result) if carrier else nan
             if native.recording:
                 recording.loss_epsilon = EPSILON.get(result.dtype, 1.0)
             self.peers.meet(Signal.REPLAY_DONE)
@@ -177,7 +184,7 @@ class Replay:
                 recording.written_arrays = context.journal.written_arrays()
             context.journal.undo()
         gradients = standins.gradients(self.step.parameters) if plan.backward else {}
-        return Outcome(loss, gradients, context.island_epsilon, context.escaped)
+        return Outcome(loss, gradients, context.island_epsilon, context.escaped, difference)
 
     def _prepare(self, context: Context) -> None:
         self.rewinder.rewind()
@@ -207,6 +214,8 @@ class Replay:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_kept))
             stack.enter_context(_torch.intercepting_functions(calls.function, self._aliases or ()))
             stack.enter_context(_torch.intercepting_checkpoints(calls.recomputes))
+            if context.carrier is not None:
+                stack.enter_context(context.carrier)
             stack.enter_context(OperatorMode(context))
             precision: AbstractContextManager[Any] = self.step.precision() if plan.dtype is None else nullcontext()
             with precision, calls:

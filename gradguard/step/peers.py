@@ -1,6 +1,6 @@
 """The other processes of a distributed run, and the handshake that keeps a failing one from stranding them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import Any, TypeVar
 
@@ -47,7 +47,17 @@ class Peers:
         return [value]
 
     def any(self, flag: bool) -> bool:
-        return self.sum([float(flag)])[0] > 0
+        return self.total(flag) > 0
+
+    def total(self, value: float) -> float:
+        return self.sum([value])[0]
+
+    def max(self, value: float) -> float:
+        return max(self.gather(value))
+
+    def union(self, items: Iterable[T]) -> list[T]:
+        """In the same order on every rank."""
+        return list(dict.fromkeys(item for found in self.gather(list(items)) for item in found))
 
     def leave(self) -> None:
         pass

@@ -16,7 +16,7 @@ from gradguard.replay.plan import Plan
 from gradguard.replay.replay import Outcome, ReplayError
 from gradguard.step.capture import Gradients
 from gradguard.tensors import widest_dtype
-from gradguard.verdict.case import TARGET, TARGET_16_BIT, Case, Findings, is_coarse
+from gradguard.verdict.case import TARGET, TARGET_16_BIT, Case, Findings
 from gradguard.verdict.comparison import Comparison, compare
 from gradguard.verdict.rule import check_rule, measure_damage
 from gradguard.verdict.screen import MOST_UNRESOLVED, MOST_UNRESOLVED_IF_RULE_IS_CHECKED, require_coverage
@@ -84,7 +84,7 @@ def _second_opinion(case: Case, findings: Findings, native: Outcome) -> Findings
     if not findings.broken or balance is None or findings.plan.all_islands:
         return findings
     calls = [balance.ledger.graph.calls[index] for leak in balance.leaks for index in leak.account.calls]
-    branches = max(replay.peers.gather(max((call.branches for call in calls), default=0)))
+    branches = replay.peers.max(max((call.branches for call in calls), default=0))
     if branches and not _clearly_wrong(case, free := replace(findings.plan, free_in_kernels=True)):
         return _audit(case, free, native)
     if branches >= SEARCH and not _clearly_wrong(case, islands := replace(findings.plan, all_islands=True)):
@@ -123,15 +123,15 @@ def _audit(case: Case, plan: Plan, native: Outcome) -> Findings:
     elif differing:
         _blame_real_step(case, findings, comparison, native, gradients)
     else:
-        _combine(case, findings, comparison, profile)
+        combine(case, findings, comparison, profile)
     return findings
 
 
-def _combine(case: Case, findings: Findings, comparison: Comparison, profile: Profile) -> None:
+def combine(case: Case, findings: Findings, comparison: Comparison, profile: Profile) -> None:
     """The real gradient is the reference's up to rounding, so the verdict on the rule is the verdict on it."""
     if findings.broken:
         return
-    coarse = case.replay.peers.any(is_coarse(case.replay.recording.epsilon))
+    coarse = case.is_coarse
     for name in list(findings.resolution):
         smallest = comparison.smallest_fault(name)
         if smallest <= (TARGET_16_BIT if coarse else TARGET):
@@ -176,7 +176,7 @@ def _blame_real_step(case: Case, findings: Findings, comparison: Comparison, nat
     in_replay_too = comparison.differing(exact_gaps(repeated, truth, replay.peers))
     if not in_replay_too and not case.bit_exact and not replay.peers.any(replay.recording.runs_differently):
         raise Inconclusive(f"running the step again does not give the same loss and gradient. {WAYS_OUT}")
-    if not replay.peers.any(is_coarse(replay.recording.epsilon)):
+    if not case.is_coarse:
         _rule_out_kink(case, findings.plan, comparison, in_replay_too)
     differing = [name for name in comparison.differing() if name in findings.resolution or name in findings.unexercised]
     if not differing:

@@ -37,6 +37,25 @@ class Policy:
 
 
 @dataclass
+class Carrying:
+    """Whether carried differences have been shown to be enough for this model."""
+
+    vouched: set[str] = field(default_factory=set)
+    """Tensors that have passed, with a gradient, since the last failure."""
+    _misses: int = 0
+    _pause: int = 0
+
+    def note(self, *, passed: bool) -> None:
+        """Each miss in a row doubles the pause, so a step that cannot be carried wastes few attempts."""
+        self._misses = 0 if passed else self._misses + 1
+        self._pause = 2**self._misses // 2
+
+    def takes_a_pause(self) -> bool:
+        self._pause -= 1
+        return self._pause >= 0
+
+
+@dataclass
 class Memory:
     """What earlier checks learnt about this model. It saves work, and no failure rests on it."""
 
@@ -47,8 +66,16 @@ class Memory:
     rounding: dict[str, tuple[float, float]] = field(default_factory=dict)
     """How far rounding last moved each gradient, as a whole and in length, relative to its size."""
     has_surrogates: bool = False
+    carrying: Carrying = field(default_factory=Carrying)
+    needs_backward: bool = False
+    """The step is coarse, so its first recording may as well include the backward pass."""
     must_copy: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     """Large tensors and arrays that the step overwrites after reading them."""
+
+    def learn(self, case: "Case", findings: "Findings") -> None:
+        self.needs_backward = case.is_coarse and not case.replay.keep_graph
+        passed = set(case.names).difference(findings.unexercised)
+        self.carrying.vouched = set() if findings.broken else self.carrying.vouched | passed
 
 
 @dataclass
@@ -65,6 +92,11 @@ class Case:
     @property
     def names(self) -> list[str]:
         return list(self.backprop.gradients)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether any rank's step rounds to 16 bits or TF32."""
+        return self.replay.peers.any(is_coarse(self.replay.recording.epsilon))
 
     @property
     def known_cuts(self) -> frozenset[Site]:
@@ -92,6 +124,8 @@ class Findings:
     broken: dict[str, Gap] = field(default_factory=dict)
     fault: Literal["rule", "precision", "run"] = "rule"
     """Wrong in every dtype; only in the real step's dtypes; or only as the real step ran, compiled or checkpointed."""
+    needed_cuts: frozenset[Site] = frozenset()
+    """The gradient clearly disagreed until these were held too."""
     balance: Balance | None = None
     subject: Gradients = field(default_factory=dict)
     truth: Gradients | None = None

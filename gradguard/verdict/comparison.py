@@ -7,7 +7,7 @@ from gradguard.probes.gaps import Gap, exact_gaps
 from gradguard.probes.profile import Profile
 from gradguard.probes.rounding import Rounding
 from gradguard.replay.plan import Plan
-from gradguard.verdict.case import TOLERANCE, Case, is_coarse
+from gradguard.verdict.case import TOLERANCE, Case
 
 CLOSE_IN_16_BITS = 0.04
 """A 16-bit gradient this close to the reference needs no measurement of its rounding."""
@@ -42,7 +42,7 @@ class Comparison:
 def compare(case: Case, plan: Plan, loss: float, profile: Profile) -> Comparison:
     """``loss`` and ``profile`` are the reference's."""
     replay = case.replay
-    coarse = replay.peers.any(is_coarse(replay.recording.epsilon))
+    coarse = case.is_coarse
     gaps = exact_gaps(case.backprop.gradients, profile.gradients, replay.peers)
     close = CLOSE_IN_16_BITS if coarse else TOLERANCE
 

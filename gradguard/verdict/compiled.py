@@ -11,7 +11,7 @@ from gradguard.step.capture import Backprop, Gradients
 from gradguard.verdict.audit import audit
 from gradguard.verdict.case import Case, Findings
 from gradguard.verdict.rule import measure_damage
-from gradguard.verdict.screen import agreement, screen
+from gradguard.verdict.screen import MOST_UNRESOLVED_IF_RULE_IS_CHECKED, agreement, screen
 from gradguard.verdict.survey import survey
 
 
@@ -35,7 +35,7 @@ def check_compiled(case: Case) -> Findings:
     profile = Profile(replay, _comparable(case, eager))
     result = survey(gauge, profile, quick=False)
     if result.objection is None:
-        findings = agreement(gauge, profile, result)
+        findings = agreement(gauge, profile, result, MOST_UNRESOLVED_IF_RULE_IS_CHECKED)
     else:
         findings = measure_damage(case, gauge, profile, result.objection, None)
         findings.fault = "run"
@@ -57,7 +57,7 @@ def _comparable(case: Case, eager: Findings) -> Gradients:
             for n in account.nodes or [account.edge and account.edge[0]]
         )
     local |= case.replay.recording.altered_by_design
-    behind = set().union(*case.replay.peers.gather(local))
+    behind = set(case.replay.peers.union(local))
     comparable = {n: g for n, g in case.backprop.gradients.items() if n not in behind and n not in eager.unexercised}
     if not comparable:
         raise Inconclusive(

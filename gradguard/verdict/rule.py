@@ -38,7 +38,7 @@ def check_rule(case: Case, plan: Plan, gradients: Gradients, loss: float) -> Fin
         if case.memory.has_surrogates or replay.peers.any(error.out_of_memory) or not gauge.exact:
             raise
         raise TooFaint(f"the gradient seems wrong, but following the graph to confirm that raised {error}.") from None
-    expected = replay.peers.sum([loss * replay.scale])[0]
+    expected = replay.peers.total(loss * replay.scale)
     if not abs(ledger.loss - expected) <= 1e3 * max(
         ledger.digit, ledger.epsilon * max(profile.reaches(gradients), default=0)
     ):
@@ -114,7 +114,7 @@ def _repaired(case: Case, gauge: Gauge, balance: Balance) -> Gradients | None:
     """The true gradient of every tensor for the price of one, if autograd can do without the leaking code."""
     replay, ledger = case.replay, balance.ledger
     local = [site for leak in balance.leaks for site in ledger.sites(leak.account)]
-    sites = frozenset(site for found in replay.peers.gather(local) for site in found)
+    sites = frozenset(replay.peers.union(local))
     if not sites or not gauge.wide or any("built-in" in site.operation for site in sites):
         return None
     plan = replace(ledger.plan, repaired=sites)
@@ -137,7 +137,7 @@ def _estimated(
     suspects, cleared = list(profile.gradients), {}
     if balance is not None:
         local = {name for leak in balance.leaks for name in leak.parameters()}
-        behind = set().union(*case.replay.peers.gather(local))
+        behind = set(case.replay.peers.union(local))
         rest = {name: gradient for name, gradient in profile.gradients.items() if name not in behind}
         if behind and rest and (result := survey(gauge, Profile(case.replay, rest), quick=False)).objection is None:
             suspects, cleared = [name for name in suspects if name in behind], result.resolution

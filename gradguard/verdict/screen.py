@@ -1,16 +1,18 @@
 """The fast path: compare the real gradient directly with float64 differences along a direction or two."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 
 from gradguard.errors import Inconclusive, TooFaint, Unresolved
-from gradguard.probes.gauges import CompiledGauge, Gauge, LossGauge
+from gradguard.probes.gauges import Gauge, LossGauge
 from gradguard.probes.profile import Profile
 from gradguard.replay.plan import Plan
 from gradguard.replay.replay import ReplayError
+from gradguard.report import Site
 from gradguard.tensors import widest_dtype
-from gradguard.verdict.case import Case, Findings, is_coarse
+from gradguard.verdict.case import TARGET, Case, Findings
 from gradguard.verdict.survey import Survey, survey
 
 MOST_UNRESOLVED = 0.2
@@ -23,16 +25,20 @@ def screen(case: Case) -> Findings | None:
     """A pass, or None if the question needs an audit."""
     replay = case.replay
     wide = widest_dtype(replay.step.device) == torch.float64
-    if not wide or case.memory.has_surrogates or replay.peers.any(is_coarse(replay.recording.epsilon)):
+    if not wide or case.memory.has_surrogates or case.is_coarse:
         return None
     profile = Profile(replay, case.backprop.gradients)
+    needed, draws = frozenset[Site](), replay.seeds.getstate()
     try:
         for held in dict.fromkeys((case.known_cuts, case.all_cuts)):
+            replay.seeds.setstate(draws)  # along the same directions, only the cuts can make the difference
             gauge = LossGauge(replay, Plan(torch.float64, grad=False, resident=False, held=held))
             result = survey(gauge, profile, quick=True, null=case.memory.null)
             if result.objection is None:
                 case.memory.null.update(result.null)
-                return agreement(gauge, profile, result)
+                return replace(agreement(gauge, profile, result), needed_cuts=needed)
+            if gauge.exact and result.objection is result.first and TARGET < result.first.misfit < 1e30:
+                needed = case.all_cuts - held
     except ReplayError as error:
         if replay.peers.any(error.out_of_memory):
             raise
@@ -41,7 +47,7 @@ def screen(case: Case) -> Findings | None:
     return None
 
 
-def agreement(gauge: Gauge, profile: Profile, result: Survey) -> Findings:
+def agreement(gauge: Gauge, profile: Profile, result: Survey, most_unresolved: float = MOST_UNRESOLVED) -> Findings:
     """The misfit sums the relative errors of all tensors, so half of it estimates the worst distance from above."""
     worst = result.worst or result.first
     misfit, noise = worst.misfit, worst.noise
@@ -50,8 +56,7 @@ def agreement(gauge: Gauge, profile: Profile, result: Survey) -> Findings:
     ]
     findings = Findings(gauge.plan, result.resolution, misfit / 2, max(misfit / 4, noise / 2), unexercised, gauge)
     findings.subject = profile.gradients
-    most = MOST_UNRESOLVED_IF_RULE_IS_CHECKED if isinstance(gauge, CompiledGauge) else MOST_UNRESOLVED
-    require_coverage(findings, profile.gradients, TooFaint if result.first.agrees else Unresolved, most)
+    require_coverage(findings, profile.gradients, TooFaint if result.first.agrees else Unresolved, most_unresolved)
     if not result.resolution and not result.first.agrees:
         raise Inconclusive("no sampled tensor has a gradient, and the loss is too noisy to confirm that none is due.")
     if result.only_aligned:
