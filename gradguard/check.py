@@ -6,11 +6,11 @@ from math import isfinite
 from gradguard.diagnosis.culprits import Blame
 from gradguard.diagnosis.diagnose import diagnose
 from gradguard.diagnosis.nonfinite import blame_nonfinite, nonfinite_names
-from gradguard.errors import WAYS_OUT, Abort, Inconclusive, TryAgain
+from gradguard.errors import WAYS_OUT, Abort, Inconclusive, TryAgain, is_out_of_memory
 from gradguard.probes.profile import Profile
 from gradguard.progress import log
 from gradguard.replay.rehearsal import rehearse
-from gradguard.replay.replay import Replay, ReplayError, is_out_of_memory, replaying
+from gradguard.replay.replay import Replay, ReplayError, replaying
 from gradguard.report import Distance, Report, Workings
 from gradguard.step.capture import Backprop
 from gradguard.step.peers import Peers

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from gradguard.report import Report
 
 
@@ -38,6 +40,10 @@ class TryAgain(Inconclusive):
 
 class Abort(BaseException):
     """Unwinds a replay through user code that may catch ``Exception``. Never reaches the user."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 WAYS_OUT = (

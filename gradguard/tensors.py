@@ -62,7 +62,14 @@ def real_entries(tensor: Tensor) -> Tensor:
         tensor = tensor.to_dense()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    return (tensor if tensor.element_size() >= 4 else tensor.float()).reshape(-1)
+    tensor = tensor if tensor.element_size() >= 4 else tensor.float()
+    return tensor if tensor.dim() == 1 else tensor.reshape(-1)
+
+
+def is_strided(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is one block of memory, and not sparse, nested or a wrapper around others."""
+    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not (wrapper or tensor.is_nested)
 
 
 def storage_address(tensor: Tensor) -> int:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from math import isnan
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
@@ -138,6 +139,8 @@ class LossGauge(Gauge):
 class CarriedGauge(Gauge):
     """Differences that are carried through a float32 replay. A reading is NaN where they cannot be."""
 
+    lost = False
+
     def __init__(self, replay: Replay, plan: Plan) -> None:
         self.replay, self.loss = replay, replay.recording.loss * replay.scale
         self.plan = _runnable(replay, plan)
@@ -145,7 +148,9 @@ class CarriedGauge(Gauge):
     def read(self, direction: Direction, points: Points, stride: float = 1.0) -> Reading:
         promoted = torch.float32 if self.replay.recording.epsilon > EPSILON[torch.float32] else None
         plan = replace(self.plan, dtype=promoted, shift=direction, carried=True)
-        return Reading(self.replay.run(plan).difference * self.replay.scale, 0.0)
+        difference = self.replay.run(plan).difference
+        self.lost |= isnan(difference)
+        return Reading(difference * self.replay.scale, 0.0)
 
 
 def _runnable(replay: Replay, plan: Plan) -> Plan:

@@ -54,15 +54,20 @@ class Profile:
         return float(self.size[name] * (self.count[name] ** 0.5 if aligned else 1))
 
     def scaling(
-        self, names: Collection[str], change: float, cap: float, *, aligned: bool = False, floor: bool = True
+        self, names: Collection[str], change: float, cap: float, *, aligned: bool = False, quiet: float | None = 1.0
     ) -> Scaling:
-        """No tensor moves by more than ``cap`` of its size. With ``floor``, quiet ones move as typical ones do."""
+        """No tensor moves by more than ``cap`` of its size.
+
+        Quiet ones move ``quiet`` times as far as typical ones, or with None as far as their own gradients ask.
+        """
         steps, weights = {}, {}
         for name in names:
             norm = self.norm[name]
             if aligned and norm == 0:
                 continue
-            assumed = self.typical(name) if norm == 0 or (floor and self.is_quiet(name)) else norm
+            assumed = norm or self.typical(name)
+            if norm and quiet is not None and self.is_quiet(name):
+                assumed = self.typical(name) / quiet
             limit = cap * self._extent(name, aligned)
             steps[name] = min(change / assumed, limit) if assumed else limit
             weights[name] = steps[name] * norm / change

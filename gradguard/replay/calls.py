@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradguard import _torch
+from gradguard.errors import is_out_of_memory
 from gradguard.replay.context import Context
 from gradguard.replay.cuts import Cuts, writes_first_argument
 from gradguard.replay.islands import Bridge, Island
@@ -58,7 +59,7 @@ class CallMode(TorchFunctionMode):
         super().__init__()
         self._context, self._plan, self._cuts = context, context.plan, Cuts(context)
         self._wider = widening(context.plan.dtype)
-        self._all_float32 = bool(self._wider) and set(context.recording.formats.values()) == {torch.float32}
+        self._all_float32 = bool(self._wider) and context.recording.formats.used == {torch.float32}
         sources = context.standins.sources.values()
         self._sharded = any(_torch.is_sharded(source.tensor) for source in sources)
         self._pretend = bool(self._wider) and all(
@@ -157,7 +158,7 @@ class CallMode(TorchFunctionMode):
             return func(*args, **kwargs)
         except (RuntimeError, ValueError, TypeError) as error:
             tensors = tensors_in((args, kwargs))
-            if isinstance(error, torch.OutOfMemoryError) or not any(tensor.dtype in EPSILON for tensor in tensors):
+            if is_out_of_memory(error) or not any(tensor.dtype in EPSILON for tensor in tensors):
                 raise
             refusal = error
         if any(tensor.dtype in self._wider for tensor in tensors):  # some compare dtypes before any operator runs
@@ -165,7 +166,7 @@ class CallMode(TorchFunctionMode):
             with suppress(RuntimeError):
                 return func(*widened[0], **widened[1])
         if not writes_first_argument(func) and func not in _NEEDS_GRAD:  # and some have no float64 kernel
-            for dtype in dict.fromkeys((torch.float32, self._context.recording.coarsest)):
+            for dtype in dict.fromkeys((torch.float32, self._context.recording.formats.coarsest)):
                 if isinstance(dtype, torch.dtype) and dtype in self._wider:
                     with suppress(RuntimeError):
                         return self._as_island(func, dtype, args, kwargs)
@@ -216,7 +217,7 @@ class CallMode(TorchFunctionMode):
             try:
                 return run(*args, **kwargs)
             except Exception as error:
-                if not can_be_island or isinstance(error, torch.OutOfMemoryError):
+                if not can_be_island or is_out_of_memory(error):
                     raise
             kernel.opaque = True
             return Island(context, kernel, run, (args, kwargs))()

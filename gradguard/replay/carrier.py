@@ -14,14 +14,13 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.replay.attention import FUSED_ATTENTION
-from gradguard.replay.differences import GAIN, linearity_of, through_any, through_linear
+from gradguard.replay.differences import GAIN, Call, differences_in
 from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Shift
-from gradguard.replay.traits import Traits, traits_of
+from gradguard.replay.traits import traits_of
 from gradguard.step.snapshot import LARGE
-from gradguard.tensors import storage_address, tensors_in
+from gradguard.tensors import is_strided, storage_address, tensors_in
 
-_CARRIED = (torch.float32, torch.float64)
 _LOST = torch.empty(0, dtype=torch.bool, device="meta")
 """Marks memory whose difference is not known. So is that of everything made from it."""
 
@@ -61,88 +60,65 @@ class Carrier(_torch.DispatchMode):
             return func(*args, **kwargs)
         statistics = traits.statistics(args)
         read = (*args[:3], None, None, *args[5:]) if statistics else args
-        found = [known for tensor in tensors_in((read, kwargs)) if (known := self._lookup(tensor)) is not None]
-        if not (found or self._gave_up) or (traits.reads_only_shapes and not self._gave_up):
+        moved = {id(t): known for t in tensors_in((read, kwargs)) if (known := self._lookup(t)) is not None}
+        if not self._gave_up and (not moved or traits.reads_only_shapes):
             return func(*args, **kwargs)
-        followed = not (self._gave_up or traits.foreign or any(known is _LOST for known in found))
+        followed = not (self._gave_up or traits.foreign or any(known is _LOST for known in moved.values()))
+        call = Call(func, traits, read, kwargs, moved) if followed else None
         if traits.written:
-            self._before_write(func, traits, args, kwargs, followed=followed)
+            self._before_write(call, traits.targets(args, kwargs))
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
         self._gave_up |= isinstance(result, float | complex)
         self._lose(statistics)
-        sources = {storage_address(tensor) for tensor in tensors_in(args)}
-        outputs = [out for out in tensors_in(result) if storage_address(out) not in sources or not out.numel()]
-        if outputs and not (followed and self._follow(func, traits, read, kwargs, outputs)):
-            self._lose(outputs)
+        if outputs := _new_among(tensors_in(result), args):
+            self._follow(call, outputs)
         return result
 
-    def _follow(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) -> bool:
-        if traits.name in FUSED_ATTENTION:
-            return self._follow_attention(traits, args, kwargs, outputs)
-        differences = self._differences_of(func, traits, args, kwargs, outputs)
+    def _follow(self, call: Call | None, outputs: list[Tensor]) -> None:
+        if call is not None and call.traits.name in FUSED_ATTENTION:
+            differences = self._through_attention(call, outputs[0])
+            self._lose(outputs)
+        else:
+            differences = call and differences_in(call, outputs)
+        if differences is None:
+            self._lose(outputs)
         for out, difference in zip(outputs, differences or (), strict=False):
             self._attach(out, difference)
-        return differences is not None
 
-    def _differences_of(
-        self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]
-    ) -> list[Tensor] | None:
-        inexact = [out for out in outputs if out.is_floating_point() or out.is_complex()]
-        if traits.seeded or any(out.dtype not in _CARRIED or not _is_dense(out) for out in inexact):
-            return None
-        if not inexact:
-            return []
-        in_place = bool(traits.written)
-        try:
-            if linearity := linearity_of(traits.stem, args, kwargs, self._lookup):
-                return [through_linear(func, linearity, args, kwargs, self._lookup, in_place=in_place)]
-            differences = [torch.empty_like(out) for out in outputs]
-            through_any(func, traits.stem, (args, kwargs), self._lookup, differences, in_place=in_place)
-        except (RuntimeError, ValueError) as error:  # such as an operator without a float64 kernel
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            return None
-        return differences
-
-    def _follow_attention(self, traits: Traits, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) -> bool:
+    def _through_attention(self, call: Call, fused: Tensor) -> list[Tensor] | None:
         """Spelt out, its products can stay in float32. That counts only if it gives what the fused kernel gave."""
-        difference, pieces = torch.empty_like(outputs[0]), FUSED_ATTENTION[traits.name](*args, **kwargs)
+        difference, pieces = torch.empty_like(fused), FUSED_ATTENTION[call.traits.name](*call.args, **call.kwargs)
         while True:
             with self:
                 rows, piece = next(pieces, (None, None))
             if piece is None:
-                break
-            known, fused = self._lookup(piece), outputs[0][..., rows, :]
-            if known is None or known is _LOST or not (piece - fused).norm() <= 1e-4 * fused.norm():
-                return False
+                return [difference]
+            known, expected = self._lookup(piece), fused[..., rows, :]
+            if known is None or known is _LOST or not (piece - expected).norm() <= 1e-4 * expected.norm():
+                return None
             difference[..., rows, :] = known
-        self._attach(outputs[0], difference)
-        self._lose(outputs[1:])
-        return True
 
-    def _before_write(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], *, followed: bool) -> None:
-        targets = traits.targets(args, kwargs)
-        followed = followed and len(targets) == 1 and targets[0] is args[0] and not self._is_data_store(args[0])
-        differences = self._differences_of(func, traits, args, kwargs, targets) if followed else None
+    def _before_write(self, call: Call | None, targets: list[Tensor]) -> None:
+        differences = None
+        if call is not None and len(targets) == 1 and targets[0] is call.args[0] and not self._is_data_store(*targets):
+            differences = differences_in(call, targets)
         if differences is None:
             self._lose(targets)
-        for difference in differences or ():
-            known = self._lookup(args[0])
+        for target, difference in zip(targets, differences or (), strict=False):
+            known = self._lookup(target)
             if known is None:
-                self._attach(args[0], difference)
+                self._attach(target, difference)
             elif known.data_ptr() != difference.data_ptr():
                 known.copy_(difference)
 
     def _is_data_store(self, target: Tensor) -> bool:
         """A memory bank is too large to be given a difference for the few rows that a step writes."""
-        if not _is_dense(target):
-            return True
-        is_old = storage_address(target) not in self._journal.fresh and self._lookup(target) is None
-        return is_old and target.untyped_storage().nbytes() > LARGE
+        large = target.untyped_storage().nbytes() > LARGE
+        return large and storage_address(target) not in self._journal.fresh and self._lookup(target) is None
 
     def _lookup(self, tensor: Tensor) -> Tensor | None:
-        if not _is_dense(tensor):
+        if not is_strided(tensor):
             self._gave_up = True
             return _LOST
         whole = self._differences.get(tensor.untyped_storage())
@@ -165,12 +141,13 @@ class Carrier(_torch.DispatchMode):
 
     def _lose(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if _is_dense(tensor):
+            if is_strided(tensor):
                 self._differences[tensor.untyped_storage()] = _LOST
             else:
                 self._gave_up = True
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return plain and tensor.layout == torch.strided and not tensor.is_nested
+def _new_among(results: list[Tensor], args: tuple[Any, ...]) -> list[Tensor]:
+    """A few operators return a view of their first argument without saying so."""
+    shared = args[0].untyped_storage() if args and isinstance(args[0], Tensor) and is_strided(args[0]) else None
+    return [out for out in results if not (is_strided(out) and out.untyped_storage() is shared)]

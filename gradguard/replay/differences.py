@@ -4,22 +4,29 @@ A sum or a product is applied to the differences themselves, in the step's own d
 operator is run on both sides of its arguments in float64. No derivative formula is used.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradguard.tensors import map_tensors, tensors_in
+from gradguard.errors import is_out_of_memory
+from gradguard.replay.traits import Traits
+from gradguard.tensors import is_strided, map_tensors, tensors_in
 
 GAIN = 2.0**26
 """Differences are stored this much larger than they are, which keeps them clear of float32's slow denormals."""
 PIECE_ON_CPU, PIECE_ELSEWHERE = 1 << 17, 1 << 24
 """Entries that are in float64 at one time: few enough for a CPU's cache, or enough to keep a GPU busy."""
 
-Lookup = Callable[[Tensor], Tensor | None]
-"""The difference in a tensor, or None if the shift does not reach it."""
+
+class Call(NamedTuple):
+    func: Any
+    traits: Traits
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    moved: dict[int, Tensor]
+    """The difference in each argument that the shift reaches, by the argument's ``id``."""
 
 
 class Linearity(NamedTuple):
@@ -51,47 +58,64 @@ LINEAR: dict[str, Linearity] = {
 }
 
 
-def linearity_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], lookup: Lookup) -> Linearity | None:
-    """None unless this call is linear in every argument that moves."""
-    linearity = LINEAR.get(name)
-    if linearity is None or kwargs.get("reduce") or kwargs.get("rounding_mode"):
+def differences_in(call: Call, results: list[Tensor]) -> list[Tensor] | None:
+    """For the first of ``results`` or for all, or None if they cannot be had. A write may update its own in place."""
+    inexact = [out for out in results if out.is_floating_point() or out.is_complex()]
+    if call.traits.seeded or not all(
+        out.dtype in (torch.float32, torch.float64) and is_strided(out) for out in inexact
+    ):
         return None
-    rest = [arg for position, arg in enumerate(args) if position not in (*linearity.addends, *linearity.factors)]
-    return None if any(lookup(tensor) is not None for tensor in tensors_in((rest, kwargs))) else linearity
+    if not inexact:
+        return []
+    try:
+        if linearity := _linearity_of(call):
+            return [_through_linear(call, linearity)]
+        differences = [torch.empty_like(out) for out in results]
+        _through_any(call, differences)
+    except (RuntimeError, ValueError) as error:  # such as an operator without a float64 kernel
+        if is_out_of_memory(error):
+            raise
+        return None
+    return differences
 
 
-def through_linear(
-    func: Any, linearity: Linearity, args: tuple[Any, ...], kwargs: dict[str, Any], lookup: Lookup, *, in_place: bool
-) -> Tensor:
+def _linearity_of(call: Call) -> Linearity | None:
+    """None unless this call is linear in every argument that moves."""
+    linearity = LINEAR.get(call.traits.stem)
+    if linearity is None or call.kwargs.get("reduce") or call.kwargs.get("rounding_mode"):
+        return None
+    rest = [arg for i, arg in enumerate(call.args) if i not in linearity.addends and i not in linearity.factors]
+    return None if any(id(tensor) in call.moved for tensor in tensors_in((rest, call.kwargs))) else linearity
+
+
+def _through_linear(call: Call, linearity: Linearity) -> Tensor:
+    func, traits, args, kwargs, moved = call
+
     def difference(value: Any, moves: bool = True) -> Any:
-        if isinstance(value, list | tuple):
-            return [difference(item) for item in value]
-        if not isinstance(value, Tensor):
-            return value and type(value)(0)
-        found = lookup(value) if moves else None
-        return value.new_zeros(()).expand(value.shape) if found is None else found
+        if isinstance(value, Tensor):
+            return moved[id(value)] if moves and id(value) in moved else value.new_zeros(()).expand(value.shape)
+        return [difference(item) for item in value] if isinstance(value, list | tuple) else value and type(value)(0)
 
-    moving = [i for i in linearity.factors if isinstance(args[i], Tensor) and lookup(args[i]) is not None]
     terms: list[Tensor] = []
-    for factor in moving or linearity.factors[:1] or (-1,):
+    for factor in [i for i in linearity.factors if id(args[i]) in moved] or linearity.factors[:1] or (-1,):
         term = [
             difference(arg, i == factor or not terms) if i == factor or i in linearity.addends else arg
             for i, arg in enumerate(args)
         ]
-        if in_place and (linearity.factors or lookup(args[0]) is None):
+        if traits.written and (linearity.factors or id(args[0]) not in moved):
             term[0] = term[0].clone()
         terms.append(tensors_in(func(*term, **kwargs))[0])
     return terms[0].add_(terms[1]) if terms[1:] else terms[0]
 
 
-def through_any(func: Any, name: str, arguments: Any, lookup: Lookup, into: list[Tensor], *, in_place: bool) -> None:
+def _through_any(call: Call, into: list[Tensor]) -> None:
     """Fill in the central difference of each result. A large call that treats its rows apart goes piece by piece."""
     first = into[0]
     piece = PIECE_ON_CPU if first.is_cpu else PIECE_ELSEWHERE
-    axis = _axis_of_rows(func, name, arguments[0], first) if first.numel() > piece else None
+    axis = _axis_of_rows(call, first) if first.numel() > piece else None
     if axis is None:
-        right, left = (func(*args, **kwargs) for args, kwargs in _both_sides(arguments, lookup, copy=in_place))
-        for target, more, less in zip(into, tensors_in(right), tensors_in(left), strict=True):
+        right, left = (tensors_in(call.func(*args, **kwargs)) for args, kwargs in _both_sides(call))
+        for target, more, less in zip(into, right, left, strict=True):
             if target.is_floating_point() and target.numel():
                 target.copy_(more.sub_(less)).mul_(GAIN / 2)
         return
@@ -99,7 +123,10 @@ def through_any(func: Any, name: str, arguments: Any, lookup: Lookup, into: list
     rows = max(1, piece * length // first.numel())
     for start in range(0, length, rows):
         cut = partial(_narrowed, axis=axis, length=length, rows=slice(start, start + rows))
-        through_any(func, name, map_tensors(cut, arguments), lookup, map_tensors(cut, into), in_place=in_place)
+        args, kwargs = map_tensors(cut, (call.args, call.kwargs))
+        pairs = zip(tensors_in((call.args, call.kwargs)), tensors_in((args, kwargs)), strict=True)
+        moved = {id(part): cut(call.moved[id(whole)]) for whole, part in pairs if id(whole) in call.moved}
+        _through_any(Call(call.func, call.traits, args, kwargs, moved), map_tensors(cut, into))
 
 
 def _narrowed(tensor: Tensor, axis: int, length: int, rows: slice) -> Tensor:
@@ -108,29 +135,31 @@ def _narrowed(tensor: Tensor, axis: int, length: int, rows: slice) -> Tensor:
     return tensor.narrow(axis, rows.start, min(rows.stop, length) - rows.start)
 
 
-def _axis_of_rows(func: Any, name: str, args: tuple[Any, ...], result: Tensor) -> int | None:
+def _axis_of_rows(call: Call, result: Tensor) -> int | None:
     """The first axis that can be cut, counted from the end as broadcasting does."""
-    if name in ("softmax", "_softmax", "_log_softmax", "_safe_softmax"):
-        free = args[1] % result.dim()
-    elif name == "native_layer_norm":
-        free = result.dim() - len(args[1])
+    if call.traits.name in ("softmax", "_softmax", "_log_softmax", "_safe_softmax"):
+        free = call.args[1] % result.dim()
+    elif call.traits.name == "native_layer_norm":
+        free = result.dim() - len(call.args[1])
     else:
-        free = result.dim() if torch.Tag.pointwise in func.tags else 0
+        free = result.dim() if torch.Tag.pointwise in call.func.tags else 0
     return next((axis - result.dim() for axis in range(free) if result.shape[axis] > 1), None)
 
 
-def _both_sides(value: Any, lookup: Lookup, *, copy: bool) -> tuple[Any, Any]:
-    """``value`` in float64, moved forwards and backwards by its differences."""
-    if isinstance(value, Tensor) and value.is_floating_point():
-        wide, difference = value.to(torch.float64, copy=True), lookup(value)
-        if difference is None:
-            return wide, wide.clone() if copy else wide
-        difference = difference.to(torch.float64, copy=True)
+def _both_sides(call: Call) -> list[tuple[list[Any], dict[str, Any]]]:
+    """The arguments in float64, moved forwards and backwards by their differences."""
+
+    def sides(value: Any) -> tuple[Any, Any]:
+        if isinstance(value, list | tuple):
+            pairs = [sides(item) for item in value]
+            return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            return (torch.float64, torch.float64) if value is torch.float32 else (value, value)
+        wide = value.to(torch.float64, copy=True)
+        if id(value) not in call.moved:
+            return wide, wide.clone() if call.traits.written else wide
+        difference = call.moved[id(value)].to(torch.float64, copy=True)
         return wide.add_(difference, alpha=1 / GAIN), torch.sub(wide, difference, alpha=2 / GAIN, out=difference)
-    if isinstance(value, dict):
-        right, left = _both_sides(list(value.values()), lookup, copy=copy)
-        return dict(zip(value, right, strict=True)), dict(zip(value, left, strict=True))
-    if isinstance(value, list | tuple):
-        pairs = [_both_sides(item, lookup, copy=copy) for item in value]
-        return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    return (torch.float64, torch.float64) if value is torch.float32 else (value, value)
+
+    both = zip(sides(call.args), sides(list(call.kwargs.values())), strict=True)
+    return [(args, dict(zip(call.kwargs, values, strict=True))) for args, values in both]

@@ -1,6 +1,5 @@
 """The view from below autograd: promote dtypes, hold branches and draws, and journal writes."""
 
-import random
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.replay.branches import CONSTANT, MASKING, Rule
 from gradguard.replay.context import Context
-from gradguard.replay.recording import Format, epsilon
+from gradguard.replay.formats import Imitation
 from gradguard.replay.standins import name_of
 from gradguard.replay.traits import Traits, traits_of
 from gradguard.replay.wide_kernels import FRUGAL_KERNELS, WIDE_KERNELS
@@ -17,21 +16,14 @@ from gradguard.step.generators import GlobalGenerators
 from gradguard.step.peers import Signal
 from gradguard.tensors import EPSILON, map_tensors, storage_address, tensors_in, widening
 
-_PRODUCTS = {
-    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "addbmm", "_grouped_mm"), "matmul"),
-    **dict.fromkeys(("convolution", "convolution_backward"), "conv"),
-    **dict.fromkeys(("_cudnn_rnn", "mkldnn_rnn_layer"), "rnn"),
-}
-"""Operators that round their inputs under autocast, and may use TF32 inside."""
-
 
 class OperatorMode(_torch.DispatchMode):
     def __init__(self, context: Context) -> None:
         super().__init__()
         self._context, self._plan, self._cursor = context, context.plan, context.native
         self._wider = widening(context.plan.dtype)
-        self._phases = None if self._plan.rounding_seed is None else random.Random(self._plan.rounding_seed)
-        self._coarsest = context.recording.coarsest if self._phases else torch.float32
+        seed, finely = self._plan.rounding_seed, self._plan.round_finely
+        self._rounding = None if seed is None else Imitation(context.recording.formats, seed, finely=finely)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         traits, carrier = traits_of(func), self._context.carrier
@@ -66,7 +58,7 @@ class OperatorMode(_torch.DispatchMode):
             context.journal.before_write(statistic)
         asked = kwargs.get("dtype")
         promoting = bool(self._wider) and not context.in_island
-        if promoting and traits.name in FRUGAL_KERNELS and not self._phases:
+        if promoting and traits.name in FRUGAL_KERNELS and not self._rounding:
             result = FRUGAL_KERNELS[traits.name](self._wider, *args)
             if result is not None:
                 context.escaped |= any(id(arg) in context.standins.sources for arg in args)
@@ -74,18 +66,17 @@ class OperatorMode(_torch.DispatchMode):
                 return result
         if promoting:
             args, kwargs = self._widen(args), {key: self._widen(value) for key, value in kwargs.items()}
-            if self._phases and traits.name in _PRODUCTS:
-                args = self._round_inputs(traits, args)
+            args = self._rounding.inputs(traits.name, args) if self._rounding else args
         result = self._run(func, traits, args, kwargs)
         if promoting:
             result = self._widen(result)
-        if self._phases and traits.touches_values and not context.in_island:
-            result = map_tensors(lambda out: self._round(out, asked or self._format(traits, out)), result)
+        if self._rounding and traits.touches_values and not context.in_island:
+            result = self._rounding.results(traits.name, result, asked)
         for out in (result,) if isinstance(result, Tensor) else tensors_in(result):
             if traits.name != "lift_fresh" or out is not args[0]:  # which may share a NumPy array's memory
                 context.journal.fresh.add(storage_address(out))
             if self._cursor.recording and out.dtype in EPSILON:
-                self._note_format(traits, out)
+                context.recording.note(traits.name, args, out)
         return result
 
     def _write(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -103,9 +94,9 @@ class OperatorMode(_torch.DispatchMode):
             args, kwargs = map_tensors(lambda t: t if id(t) in kept else _like(t, target), (args, kwargs))
         result = self._run(func, traits, args, kwargs)
         if self._cursor.recording and target.dtype in EPSILON:
-            self._note_format(traits, target)
-        elif self._phases and traits.touches_values and target.dtype not in self._wider:
-            target.copy_(self._round(target, self._format(traits, target)))
+            context.recording.note(traits.name, args, target)
+        elif self._rounding and traits.touches_values and target.dtype not in self._wider:
+            target.copy_(self._rounding.results(traits.name, target))
         return result
 
     def _write_parameter(self, func: Any, traits: Traits, target: Tensor, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -191,44 +182,6 @@ class OperatorMode(_torch.DispatchMode):
         if kind is tuple or kind is list:
             return kind([self._widen(item) for item in value])
         return self._wider.get(value, value) if kind is torch.dtype else value
-
-    def _note_format(self, traits: Traits, out: Tensor) -> None:
-        form: Format = out.dtype
-        if traits.name in _PRODUCTS and form == torch.float32:
-            inside = _torch.matmul_precision(out.device, _PRODUCTS[traits.name])
-            form = {"tf32": "tf32", "bf16": torch.bfloat16}.get(inside, form)  # type: ignore[assignment]
-        formats = self._context.recording.formats
-        for key in (traits.name, (traits.name, out.shape)):
-            if formats.setdefault(key, form) != form:
-                formats[key] = max(form, formats[key], key=epsilon)
-
-    def _format(self, traits: Traits, out: Tensor) -> Format:
-        formats = self._context.recording.formats
-        return formats.get((traits.name, out.shape)) or formats.get(traits.name) or self._coarsest
-
-    def _round_inputs(self, traits: Traits, args: tuple[Any, ...]) -> Any:
-        form = self._context.recording.formats.get(traits.name, self._coarsest)
-        return map_tensors(lambda tensor: self._round(tensor, form), args)
-
-    def _round(self, value: Tensor, form: Format) -> Tensor:
-        """Round as ``form`` would, on a grid that is moved at random so that each replay errs differently."""
-        if self._phases is None or value.dtype not in EPSILON or value.layout != torch.strided or value.is_neg():
-            return value
-        if not isinstance(form, str) and form not in EPSILON:
-            return value
-        if value.is_conj():  # down here, operators ignore the lazy flag
-            return self._round(value.conj(), form).conj()
-        if self._plan.round_finely:  # a result that has saturated to a round number would survive the grid below
-            form, value = value.dtype, value * (1 + self._phases.choice((-1, 1)) * EPSILON[value.dtype])
-        phase = self._phases.uniform(0.6, 0.95)
-        moved = value * phase
-        if value.is_complex():
-            coarse = moved.to(torch.complex64 if epsilon(form) > EPSILON[torch.float64] else value.dtype)
-        elif isinstance(form, str):
-            coarse = ((moved.float().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
-        else:
-            coarse = moved.to(form.to_real())
-        return torch.where(coarse.isfinite(), coarse.to(value.dtype) / phase, value)
 
 
 def _is_inexact(args: tuple[Any, ...]) -> bool:

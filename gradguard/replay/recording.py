@@ -1,24 +1,17 @@
 """What a replay in the real step's own dtypes tells about that step."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradguard.replay.formats import PRODUCTS, Formats, epsilon
 from gradguard.replay.standins import name_of
 from gradguard.replay.tape import Tape
 from gradguard.report import Site
 from gradguard.step.generators import GlobalGenerators
-from gradguard.tensors import EPSILON
-
-Format = torch.dtype | str
-"""A dtype, or ``"tf32"``."""
-
-
-def epsilon(form: Format) -> float:
-    return 2.0**-10 if isinstance(form, str) else EPSILON[form]
 
 
 @dataclass
@@ -69,8 +62,10 @@ class Recording:
     has_backward: bool = False
     loss: float = 0.0
     loss_epsilon: float = 1.0
-    formats: dict[Hashable, Format] = field(default_factory=dict)
-    """The coarsest format in which each operator produced each shape."""
+    formats: Formats = field(default_factory=Formats)
+    results: int = 0
+    multiplications: int = 0
+    """In matrix products and convolutions."""
     cuts: dict[Site, CutSource] = field(default_factory=dict)
     checkpoints: dict[Site, None] = field(default_factory=dict)
     written: list[Tensor] = field(default_factory=list)
@@ -92,9 +87,13 @@ class Recording:
         return self.compiled or bool(self.checkpoints)
 
     @property
-    def coarsest(self) -> Format:
-        return max(set(self.formats.values()), key=epsilon, default=torch.float32)
-
-    @property
     def epsilon(self) -> float:
-        return epsilon(self.coarsest)
+        return epsilon(self.formats.coarsest)
+
+    def note(self, operator: str, args: tuple[Any, ...], out: Tensor) -> None:
+        self.formats.note(operator, out)
+        self.results += 1
+        if operator == "convolution":
+            self.multiplications += out.numel() * args[1].shape[1:].numel()
+        elif PRODUCTS.get(operator) == "matmul":
+            self.multiplications += out.numel() * args[1].shape[-1 if "add" in operator else -2]

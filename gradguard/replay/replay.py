@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.errors import Abort, Inconclusive
+from gradguard.errors import Abort, Inconclusive, is_out_of_memory
 from gradguard.progress import Progress
 from gradguard.replay.calls import CallMode
 from gradguard.replay.carrier import Carrier
@@ -43,10 +43,6 @@ class ReplayError(Exception):
         self.explained = isinstance(cause, Abort)
         self.out_of_memory = is_out_of_memory(cause)
         self.cause = cause
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 @dataclass(frozen=True)

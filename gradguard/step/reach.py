@@ -6,7 +6,7 @@ import io
 import os
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -125,7 +125,8 @@ def reach(roots: Iterable[tuple[str, Any]], skip: Callable[[Any], bool], seen: s
     return found
 
 
-_PLAIN_CONTAINERS = frozenset({dict, list, tuple, set, deque, type(nn.Module().__dict__["_forward_hooks"])})
+_HOOK_TABLES = frozenset({dict, OrderedDict, set})
+_PLAIN_CONTAINERS = _HOOK_TABLES | {list, tuple, deque}
 _stream_types: dict[type, bool] = {}
 
 
@@ -206,7 +207,9 @@ def _attributes(value: Any, path: str, found: Reach) -> Iterator[tuple[Any, Any,
     if isinstance(attributes, dict):
         found.containers.append(attributes)
         for name, item in attributes.items():
-            if type(item) not in _ATOMS:
+            if type(item) in _HOOK_TABLES and not item:  # each module has a dozen
+                found.containers.append(item)
+            elif type(item) not in _ATOMS:
                 yield item, attributes, name, f"{path}.{name}"
     kind: Any = type(value)
     if names := _slot_names(kind):

@@ -14,7 +14,7 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.step.generators import GlobalGenerators, remember_generator
 from gradguard.step.reach import Reach, Slot
-from gradguard.tensors import overwrite, same_bits
+from gradguard.tensors import is_strided, overwrite, same_bits
 
 COPY_BUDGET = 32 << 20
 """Bytes of tensors and arrays that are copied, smallest first. A replay's writes to the rest are journalled."""
@@ -105,8 +105,7 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether ``tensor`` is dense and has values of its own: not lazy, sharded, nested or a quantised wrapper."""
     if torch.nn.parameter.is_lazy(tensor):
         return False
-    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return tensor.layout == torch.strided and not (wrapper or tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    return is_strided(tensor) and not (tensor.is_meta or tensor.is_quantized)
 
 
 def _within_budget(candidates: list[Any]) -> set[int]:

@@ -10,6 +10,7 @@ from gradguard.errors import Inconclusive
 from gradguard.probes.gauges import CarriedGauge
 from gradguard.probes.profile import Profile
 from gradguard.replay.plan import Plan
+from gradguard.replay.recording import Recording
 from gradguard.replay.replay import ReplayError
 from gradguard.tensors import EPSILON, widest_dtype
 from gradguard.verdict.audit import combine
@@ -18,27 +19,48 @@ from gradguard.verdict.comparison import compare
 from gradguard.verdict.screen import agreement
 from gradguard.verdict.survey import survey
 
+DISPATCH = 1_000_000
+"""Carrying one more operator takes the interpreter about as long as this many multiplications take in float64."""
+NEGLIGIBLE = 200 * DISPATCH
+
+
+class _Lost(Inconclusive):
+    """The step does something that no difference can be carried through."""
+
 
 def check_carried(case: Case) -> Findings | None:
     """A pass, or None if the question needs float64."""
-    replay, record = case.replay, case.memory.carrying
-    narrower = widest_dtype(replay.step.device) == torch.float64 and replay.recording.epsilon > EPSILON[torch.float64]
-    if not narrower or replay.peers.size > 1 or case.memory.has_surrogates or not record.vouched:
+    record = case.memory.carrying
+    if not record.vouched or not _is_possible(case) or not (case.is_coarse or _pays(case.replay.recording)):
         return None
-    profile = Profile(replay, case.backprop.gradients)
+    profile = Profile(case.replay, case.backprop.gradients)
     if not all(name in record.vouched or profile.is_quiet(name) for name in case.names) or record.takes_a_pause():
         return None
     try:
         findings = _through_float32(case) if case.is_coarse else _survey(case, profile)
-    except (ReplayError, Inconclusive):
-        findings = None
-    record.note(passed=findings is not None)
+    except (ReplayError, Inconclusive) as error:
+        record.missed(for_long=isinstance(error, _Lost))
+        return None
+    record.passed() if findings else record.missed()
     return findings
+
+
+def _is_possible(case: Case) -> bool:
+    replay = case.replay
+    narrower = widest_dtype(replay.step.device) == torch.float64 and replay.recording.epsilon > EPSILON[torch.float64]
+    return narrower and replay.peers.size == 1 and not case.memory.has_surrogates
+
+
+def _pays(recording: Recording) -> bool:
+    """A step of many tiny operators waits for the interpreter on any device, and gets float64 for nothing."""
+    return recording.results * DISPATCH <= recording.multiplications + NEGLIGIBLE
 
 
 def _survey(case: Case, profile: Profile) -> Findings | None:
     gauge = CarriedGauge(case.replay, Plan(torch.float64, grad=False, resident=False, held=case.known_cuts))
     result = survey(gauge, profile, quick=True, null=case.memory.null)
+    if gauge.lost:
+        raise _Lost
     return None if result.objection else agreement(gauge, profile, result)
 
 
@@ -48,7 +70,9 @@ def _through_float32(case: Case) -> Findings | None:
     replay.record_backward()
     reference = replay.run(Plan(torch.float32, backward=True))
     profile = Profile(replay, {name: reference.gradients[name] for name in case.names})
-    findings = None if reference.island_epsilon else _survey(case, profile)
+    if reference.island_epsilon:
+        raise _Lost
+    findings = _survey(case, profile)
     if findings is None or (comparison := compare(case, plan, reference.loss, profile)).differing():
         return None
     combine(case, findings, comparison, profile)

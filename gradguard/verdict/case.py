@@ -45,9 +45,12 @@ class Carrying:
     _misses: int = 0
     _pause: int = 0
 
-    def note(self, *, passed: bool) -> None:
+    def passed(self) -> None:
+        self._misses = 0
+
+    def missed(self, *, for_long: bool = False) -> None:
         """Each miss in a row doubles the pause, so a step that cannot be carried wastes few attempts."""
-        self._misses = 0 if passed else self._misses + 1
+        self._misses += 6 if for_long else 1
         self._pause = 2**self._misses // 2
 
     def takes_a_pause(self) -> bool:

@@ -11,6 +11,8 @@ from gradguard.verdict.case import TOLERANCE, Case
 
 CLOSE_IN_16_BITS = 0.04
 """A 16-bit gradient this close to the reference needs no measurement of its rounding."""
+NULL = 1e-12
+"""A reference gradient below this share of a typical one is float64's rounding around zero."""
 FIRST_SAMPLES, MORE_SAMPLES = 2, 10
 """Rounding may act through a single scalar, so that a few samples say little. An accusation takes many."""
 
@@ -52,7 +54,8 @@ def compare(case: Case, plan: Plan, loss: float, profile: Profile) -> Comparison
             size, excess = noise.get(name, (0.0, 0.0))
             whole[name] = max(close * gap.true, (3 if coarse else 30) * size)
             length[name] = max(close * gap.true, 5 * excess, size) if coarse else whole[name]
-            if gap.true <= 3 * size or (name in case.memory.null and profile.is_quiet(name)):
+            null = gap.true <= max(3 * size, NULL * profile.typical(name))
+            if null or (name in case.memory.null and profile.is_quiet(name)):
                 # Around a true zero there is nothing but rounding, and its imitation is only a rough guide.
                 whole[name] = length[name] = max(10 * whole[name], close * profile.typical(name))
         return Comparison(gaps, whole, length)

@@ -14,6 +14,8 @@ AGREEMENT = 3e-4
 """A misfit below this along two directions needs no error bar."""
 AT_FIRST_SIGHT = 5e-5
 """Below this, one direction is enough. A 1% error at right angles to a gradient hides under it 4 times in 1,000."""
+QUIET_STEP = 0.1
+"""A quiet gradient may be all noise, as for a bias before BatchNorm. A shorter step keeps that out of a quick sweep."""
 MOST_GROUPS = 48
 """Where tensors must be measured apart, at most this many groups of them are."""
 LATER_CAP = 1e-2
@@ -121,9 +123,10 @@ def _sweep(
 ) -> Sweep:
     change = gauge.change(profile, names, aligned=aligned)
     cap = gauge.cap if first else max(gauge.cap, LATER_CAP)
+    quiet = None if not first else QUIET_STEP if quick else 1.0
 
     def attempt(setting: tuple[float, float], points: Points, directions: int) -> Sweep:
-        scaling = profile.scaling(names, change * setting[0], cap, aligned=aligned, floor=first)
+        scaling = profile.scaling(names, change * setting[0], cap, aligned=aligned, quiet=quiet)
         return _read(gauge, profile, scaling, setting, points, directions)
 
     if gauge.wide and not aligned:

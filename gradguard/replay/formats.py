@@ -1,0 +1,87 @@
+"""The formats that the real step rounds to, and an imitation of that rounding in a wider dtype."""
+
+import random
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard import _torch
+from gradguard.tensors import EPSILON, map_tensors
+
+Format = torch.dtype | str
+"""A dtype, or ``"tf32"``."""
+
+PRODUCTS = {
+    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "addbmm", "_grouped_mm"), "matmul"),
+    **dict.fromkeys(("convolution", "convolution_backward"), "conv"),
+    **dict.fromkeys(("_cudnn_rnn", "mkldnn_rnn_layer"), "rnn"),
+}
+"""Operators that round their inputs under autocast, and may use TF32 inside."""
+_INSIDE_FLOAT32: dict[str, Format] = {"tf32": "tf32", "bf16": torch.bfloat16}
+
+
+def epsilon(form: Format) -> float:
+    return 2.0**-10 if isinstance(form, str) else EPSILON[form]
+
+
+class Formats:
+    """The coarsest format in which each operator produced each shape."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, Format] = {}
+        self.used: set[Format] = set()
+
+    @property
+    def coarsest(self) -> Format:
+        return max(self.used, key=epsilon, default=torch.float32)
+
+    def note(self, operator: str, out: Tensor) -> None:
+        form: Format = out.dtype
+        if operator in PRODUCTS and form == torch.float32:
+            form = _INSIDE_FLOAT32.get(_torch.matmul_precision(out.device, PRODUCTS[operator]), form)
+        self.used.add(form)
+        for key in (operator, (operator, out.shape)):
+            if self._seen.setdefault(key, form) != form:
+                self._seen[key] = max(form, self._seen[key], key=epsilon)
+
+    def of(self, operator: str, shape: torch.Size | None = None) -> Format:
+        return self._seen.get((operator, shape)) or self._seen.get(operator) or self.coarsest
+
+
+class Imitation:
+    """Rounds on grids that are moved at random, so that each replay errs differently.
+
+    With ``finely``, it imitates the rounding of the replay's own dtype instead of the real step's.
+    """
+
+    def __init__(self, formats: Formats, seed: int, *, finely: bool) -> None:
+        self._formats, self._phases, self._finely = formats, random.Random(seed), finely
+
+    def inputs(self, operator: str, args: Any) -> Any:
+        form = self._formats.of(operator)
+        return map_tensors(lambda tensor: self._round(tensor, form), args) if operator in PRODUCTS else args
+
+    def results(self, operator: str, results: Any, asked: torch.dtype | None = None) -> Any:
+        return map_tensors(lambda out: self._round(out, asked or self._formats.of(operator, out.shape)), results)
+
+    def _round(self, value: Tensor, form: Format) -> Tensor:
+        if value.dtype not in EPSILON or value.layout != torch.strided or value.is_neg():
+            return value
+        if not isinstance(form, str) and form not in EPSILON:
+            return value
+        if value.is_conj():  # down here, operators ignore the lazy flag
+            return self._round(value.conj(), form).conj()
+        if self._finely:  # a result that has saturated to a round number would survive the grid below
+            form, value = value.dtype, value * (1 + self._phases.choice((-1, 1)) * EPSILON[value.dtype])
+        phase = self._phases.uniform(0.6, 0.95)
+        moved = value * phase
+        if value.is_complex():
+            coarse = moved.to(torch.complex64 if epsilon(form) > EPSILON[torch.float64] else value.dtype)
+        elif isinstance(form, str):
+            coarse = ((moved.float().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+        else:
+            coarse = moved.to(form.to_real())
+        rounded = moved.copy_(coarse).div_(phase)
+        return rounded if rounded.sum().isfinite() else torch.where(rounded.isfinite(), rounded, value)
