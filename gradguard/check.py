@@ -7,7 +7,6 @@ from gradguard.diagnosis.culprits import Blame
 from gradguard.diagnosis.diagnose import diagnose
 from gradguard.diagnosis.nonfinite import blame_nonfinite, nonfinite_names
 from gradguard.errors import WAYS_OUT, Abort, Inconclusive, TryAgain, is_out_of_memory
-from gradguard.probes.profile import Profile
 from gradguard.progress import log
 from gradguard.replay.rehearsal import rehearse
 from gradguard.replay.replay import Replay, ReplayError, replaying
@@ -119,7 +118,7 @@ def _drift(case: Case) -> float:
 
 def _allowed_drift(case: Case) -> float:
     """Compiled code, atomics and skipped checkpoints reorder sums. A loss near zero is judged by its terms."""
-    profile, epsilon = Profile(case.replay, case.backprop.gradients), case.replay.recording.epsilon
+    profile, epsilon = case.profile, case.replay.recording.epsilon
     size = max([abs(case.backprop.loss), *(reach / abs(case.backprop.scale) for reach in profile.reaches(case.names))])
     return size * epsilon * (2 if is_coarse(epsilon) else 100)
 

@@ -145,6 +145,10 @@ class CarriedGauge(Gauge):
         self.replay, self.loss = replay, replay.recording.loss * replay.scale
         self.plan = _runnable(replay, plan)
 
+    @property
+    def cap(self) -> float:
+        return 1e-2  # products are exact and the other differences central, so small gradients need no second round
+
     def read(self, direction: Direction, points: Points, stride: float = 1.0) -> Reading:
         promoted = torch.float32 if self.replay.recording.epsilon > EPSILON[torch.float32] else None
         plan = replace(self.plan, dtype=promoted, shift=direction, carried=True)

@@ -43,8 +43,11 @@ class Profile:
         """The norm that this tensor's gradient would have if its entries were of the typical size."""
         return float(max(self._typical * self.count[name] ** 0.5, QUIET * self._largest))
 
+    def loudness(self, name: str) -> float:
+        return self.norm[name] and self.norm[name] / self.typical(name)
+
     def is_quiet(self, name: str) -> bool:
-        return bool(self.norm[name] <= QUIET * self.typical(name))
+        return self.loudness(name) <= QUIET
 
     def reaches(self, names: Iterable[str], *, aligned: bool = False) -> list[float]:
         """How much the loss changes when each tensor moves by its own size."""
@@ -54,11 +57,18 @@ class Profile:
         return float(self.size[name] * (self.count[name] ** 0.5 if aligned else 1))
 
     def scaling(
-        self, names: Collection[str], change: float, cap: float, *, aligned: bool = False, quiet: float | None = 1.0
+        self,
+        names: Collection[str],
+        change: float,
+        cap: float,
+        *,
+        aligned: bool = False,
+        quiet: float = 1.0,
+        trusted: Collection[str] = (),
     ) -> Scaling:
         """No tensor moves by more than ``cap`` of its size.
 
-        Quiet ones move ``quiet`` times as far as typical ones, or with None as far as their own gradients ask.
+        Quiet ones move ``quiet`` times as far as typical ones, unless they are ``trusted`` to be more than noise.
         """
         steps, weights = {}, {}
         for name in names:
@@ -66,7 +76,7 @@ class Profile:
             if aligned and norm == 0:
                 continue
             assumed = norm or self.typical(name)
-            if norm and quiet is not None and self.is_quiet(name):
+            if norm and name not in trusted and self.is_quiet(name):
                 assumed = self.typical(name) / quiet
             limit = cap * self._extent(name, aligned)
             steps[name] = min(change / assumed, limit) if assumed else limit

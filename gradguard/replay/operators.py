@@ -76,7 +76,9 @@ class OperatorMode(_torch.DispatchMode):
             if traits.name != "lift_fresh" or out is not args[0]:  # which may share a NumPy array's memory
                 context.journal.fresh.add(storage_address(out))
             if self._cursor.recording and out.dtype in EPSILON:
-                context.recording.note(traits.name, args, out)
+                context.recording.formats.note(traits.name, out)
+        if self._cursor.recording:
+            context.recording.count(traits.name, args, result)
         return result
 
     def _write(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -94,7 +96,8 @@ class OperatorMode(_torch.DispatchMode):
             args, kwargs = map_tensors(lambda t: t if id(t) in kept else _like(t, target), (args, kwargs))
         result = self._run(func, traits, args, kwargs)
         if self._cursor.recording and target.dtype in EPSILON:
-            context.recording.note(traits.name, args, target)
+            context.recording.formats.note(traits.name, target)
+            context.recording.count(traits.name, args, target)
         elif self._rounding and traits.touches_values and target.dtype not in self._wider:
             target.copy_(self._rounding.results(traits.name, target))
         return result

@@ -13,6 +13,9 @@ from gradguard.replay.tape import Tape
 from gradguard.report import Site
 from gradguard.step.generators import GlobalGenerators
 
+CONVOLUTION_WEIGHT = 10
+"""Float64 has fast matrix products, and no fast convolution."""
+
 
 @dataclass
 class KernelCall:
@@ -63,9 +66,9 @@ class Recording:
     loss: float = 0.0
     loss_epsilon: float = 1.0
     formats: Formats = field(default_factory=Formats)
-    results: int = 0
+    operators: int = 0
     multiplications: int = 0
-    """In matrix products and convolutions."""
+    """In matrix products, with those of convolutions weighted."""
     cuts: dict[Site, CutSource] = field(default_factory=dict)
     checkpoints: dict[Site, None] = field(default_factory=dict)
     written: list[Tensor] = field(default_factory=list)
@@ -90,10 +93,9 @@ class Recording:
     def epsilon(self) -> float:
         return epsilon(self.formats.coarsest)
 
-    def note(self, operator: str, args: tuple[Any, ...], out: Tensor) -> None:
-        self.formats.note(operator, out)
-        self.results += 1
+    def count(self, operator: str, args: tuple[Any, ...], result: Any) -> None:
+        self.operators += 1
         if operator == "convolution":
-            self.multiplications += out.numel() * args[1].shape[1:].numel()
+            self.multiplications += CONVOLUTION_WEIGHT * result.numel() * args[1].shape[1:].numel()
         elif PRODUCTS.get(operator) == "matmul":
-            self.multiplications += out.numel() * args[1].shape[-1 if "add" in operator else -2]
+            self.multiplications += result.numel() * args[1].shape[-1 if "add" in operator else -2]

@@ -1,7 +1,7 @@
 """Float64 versions of operators whose own are missing or needlessly slow. Each returns None to decline a call."""
 
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import torch
@@ -41,15 +41,24 @@ def _convolution(
     _: Any,
     groups: int,
 ) -> Any:
-    plain = x.dim() == 4 and groups == 1 and not transposed and len(stride) == len(padding) == len(dilation) == 2
-    if not (plain and x.is_cpu and x.dtype == torch.float64 and x.is_contiguous() and weight.is_contiguous()):
+    plain = x.dim() == 4 and not transposed and len(stride) == len(padding) == 2 and tuple(dilation) == (1, 1)
+    if not (plain and x.is_cpu and x.dtype == torch.float64):
         return None
-    if x.shape[2] * x.shape[3] > SMALL_IMAGE * stride[0] * stride[1] or tuple(dilation) != (1, 1):
+    depthwise = 1 < groups == x.shape[1] == len(weight)
+    if not depthwise and (groups > 1 or x.shape[2] * x.shape[3] > SMALL_IMAGE * stride[0] * stride[1]):
         return None
     padded = F.pad(x, (padding[1], padding[1], padding[0], padding[0]))
     windows = padded.unfold(2, weight.shape[2], stride[0]).unfold(3, weight.shape[3], stride[1])
-    result = F.linear(windows.permute(0, 2, 3, 1, 4, 5).flatten(3), weight.flatten(1), bias)
-    return result.permute(0, 3, 1, 2).contiguous()
+    if depthwise:  # PyTorch's own takes the channels one at a time
+        result = (
+            x.new_zeros(windows.shape[:4]) if bias is None else bias[:, None, None].expand(windows.shape[:4]).clone()
+        )
+        for row, column in product(*map(range, weight.shape[2:])):
+            result.addcmul_(windows[..., row, column], weight[:, :, row, column, None])
+    else:
+        result = F.linear(windows.permute(0, 2, 3, 1, 4, 5).flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
+    channels_last = any(not tensor.is_contiguous() and tensor.stride(1) == 1 for tensor in (x, weight))
+    return result.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
 
 
 WIDE_KERNELS: dict[str, Callable[..., Any]] = {"_grouped_mm": _grouped_mm, "convolution": _convolution}

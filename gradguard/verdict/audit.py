@@ -139,7 +139,6 @@ def combine(case: Case, findings: Findings, comparison: Comparison, profile: Pro
         else:
             del findings.resolution[name]
             findings.unexercised += [name] if profile.is_quiet(name) else []
-    case.memory.null.update(name for name in findings.unexercised if comparison.gaps[name].backprop > 0)
     require_coverage(findings, case.names, TooFaint, MOST_UNRESOLVED_IF_RULE_IS_CHECKED if coarse else MOST_UNRESOLVED)
     findings.distances = {name: comparison.gaps[name].distance.distance for name in findings.resolution}
     worst = max(findings.distances.values(), default=0.0)

@@ -33,8 +33,8 @@ def check_carried(case: Case) -> Findings | None:
     record = case.memory.carrying
     if not record.vouched or not _is_possible(case) or not (case.is_coarse or _pays(case.replay.recording)):
         return None
-    profile = Profile(case.replay, case.backprop.gradients)
-    if not all(name in record.vouched or profile.is_quiet(name) for name in case.names) or record.takes_a_pause():
+    profile = case.profile
+    if not all(name in record.vouched or not profile.norm[name] for name in case.names) or record.takes_a_pause():
         return None
     try:
         findings = _through_float32(case) if case.is_coarse else _survey(case, profile)
@@ -53,12 +53,12 @@ def _is_possible(case: Case) -> bool:
 
 def _pays(recording: Recording) -> bool:
     """A step of many tiny operators waits for the interpreter on any device, and gets float64 for nothing."""
-    return recording.results * DISPATCH <= recording.multiplications + NEGLIGIBLE
+    return recording.operators * DISPATCH <= recording.multiplications + NEGLIGIBLE
 
 
 def _survey(case: Case, profile: Profile) -> Findings | None:
     gauge = CarriedGauge(case.replay, Plan(torch.float64, grad=False, resident=False, held=case.known_cuts))
-    result = survey(gauge, profile, quick=True, null=case.memory.null)
+    result = survey(gauge, profile, quick=True, null=case.null, trusted=case.memory.carrying.vouched - case.null)
     if gauge.lost:
         raise _Lost
     return None if result.objection else agreement(gauge, profile, result)

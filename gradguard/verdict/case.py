@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -9,6 +10,7 @@ from gradguard.probes.gaps import Gap
 from gradguard.probes.gauges import Gauge
 from gradguard.probes.graph import Call
 from gradguard.probes.leaks import Balance
+from gradguard.probes.profile import Profile
 from gradguard.replay.plan import Plan
 from gradguard.replay.replay import Replay
 from gradguard.report import Cut, Site
@@ -21,6 +23,8 @@ TARGET = 1e-2
 """A tensor counts as checked only if a fault of this size would have been seen."""
 TARGET_16_BIT = 0.3
 """The same, for what only happens in a 16-bit format."""
+REGROWTH = 30
+"""Rounding noise varies by less than this factor from batch to batch."""
 
 
 def is_coarse(epsilon: float) -> bool:
@@ -41,7 +45,7 @@ class Carrying:
     """Whether carried differences have been shown to be enough for this model."""
 
     vouched: set[str] = field(default_factory=set)
-    """Tensors that have passed, with a gradient, since the last failure."""
+    """Tensors that have had a gradient in a passing check since the last failure."""
     _misses: int = 0
     _pause: int = 0
 
@@ -64,8 +68,8 @@ class Memory:
 
     cuts: dict[Site, tuple[Cut, Gap]] = field(default_factory=dict)
     """Cuts that change the gradient, and so are held from the start."""
-    null: set[str] = field(default_factory=set)
-    """Tensors whose gradient is rounding noise around a true zero."""
+    null: dict[str, float] = field(default_factory=dict)
+    """Tensors whose gradient could not be told from rounding around zero, with its loudness at the time."""
     rounding: dict[str, tuple[float, float]] = field(default_factory=dict)
     """How far rounding last moved each gradient, as a whole and in length, relative to its size."""
     has_surrogates: bool = False
@@ -77,7 +81,9 @@ class Memory:
 
     def learn(self, case: "Case", findings: "Findings") -> None:
         self.needs_backward = case.is_coarse and not case.replay.keep_graph
-        passed = set(case.names).difference(findings.unexercised)
+        noise = {name: case.profile.loudness(name) for name in findings.unexercised if name not in case.null}
+        self.null |= {name: loudness for name, loudness in noise.items() if loudness}
+        passed = {name for name in case.names if case.profile.norm[name]}
         self.carrying.vouched = set() if findings.broken else self.carrying.vouched | passed
 
 
@@ -95,6 +101,17 @@ class Case:
     @property
     def names(self) -> list[str]:
         return list(self.backprop.gradients)
+
+    @cached_property
+    def profile(self) -> Profile:
+        return Profile(self.replay, self.backprop.gradients)
+
+    @cached_property
+    def null(self) -> set[str]:
+        """The tensors that were null before, and have not grown out of it."""
+        profile, before = self.profile, self.memory.null
+        quiet = [name for name in self.names if name in before and profile.is_quiet(name)]
+        return {name for name in quiet if profile.loudness(name) <= REGROWTH * before[name]}
 
     @property
     def is_coarse(self) -> bool:

@@ -27,15 +27,14 @@ def screen(case: Case) -> Findings | None:
     wide = widest_dtype(replay.step.device) == torch.float64
     if not wide or case.memory.has_surrogates or case.is_coarse:
         return None
-    profile = Profile(replay, case.backprop.gradients)
+    profile = case.profile
     needed, draws = frozenset[Site](), replay.seeds.getstate()
     try:
         for held in dict.fromkeys((case.known_cuts, case.all_cuts)):
             replay.seeds.setstate(draws)  # along the same directions, only the cuts can make the difference
             gauge = LossGauge(replay, Plan(torch.float64, grad=False, resident=False, held=held))
-            result = survey(gauge, profile, quick=True, null=case.memory.null)
+            result = survey(gauge, profile, quick=True, null=case.null)
             if result.objection is None:
-                case.memory.null.update(result.null)
                 return replace(agreement(gauge, profile, result), needed_cuts=needed)
             if gauge.exact and result.objection is result.first and TARGET < result.first.misfit < 1e30:
                 needed = case.all_cuts - held

@@ -58,7 +58,6 @@ class Survey:
     """The sweep that disagreed, if one did."""
     worst: Sweep | None = None
     """Of the sweeps that resolved a tensor."""
-    null: list[str] = field(default_factory=list)
     only_aligned: bool = False
 
     def take(self, sweep: Sweep, target: float) -> None:
@@ -81,10 +80,12 @@ def in_groups(names: list[str]) -> list[list[str]]:
     return [names[start : start + size] for start in range(0, len(names), size)]
 
 
-def survey(gauge: Gauge, profile: Profile, *, quick: bool, null: Collection[str] = ()) -> Survey:
+def survey(
+    gauge: Gauge, profile: Profile, *, quick: bool, null: Collection[str] = (), trusted: Collection[str] = ()
+) -> Survey:
     """With ``quick``, any misfit is an objection, and no replays are spent on telling it from noise."""
     names, target = list(profile.gradients), target_of(gauge)
-    result = Survey(_sweep(gauge, profile, names, first=True, quick=quick))
+    result = Survey(_sweep(gauge, profile, names, first=True, quick=quick, trusted=trusted))
     result.take(result.first, target)
 
     def pending() -> list[str]:
@@ -94,8 +95,7 @@ def survey(gauge: Gauge, profile: Profile, *, quick: bool, null: Collection[str]
     if (small := pending()) and gauge.wide and result.first.resolution <= target:
         sweep = _sweep(gauge, profile, small, quick=quick)
         if sweep.slope < 0.01 * sweep.misfit and all(map(profile.is_quiet, small)):
-            result.null = small  # the loss ignores them, so their gradients are rounding noise
-            return result
+            return result  # the loss ignores them, so their gradients are rounding noise
         result.take(sweep, target)
     if not gauge.exact and not quick:
         # Along the gradient a small step changes the loss much more, most cleanly for a few tensors at a time.
@@ -119,14 +119,21 @@ def _worth_another_round(gauge: Gauge, profile: Profile, name: str, null: Collec
 
 
 def _sweep(
-    gauge: Gauge, profile: Profile, names: list[str], *, first: bool = False, quick: bool = False, aligned: bool = False
+    gauge: Gauge,
+    profile: Profile,
+    names: list[str],
+    *,
+    first: bool = False,
+    quick: bool = False,
+    aligned: bool = False,
+    trusted: Collection[str] = (),
 ) -> Sweep:
     change = gauge.change(profile, names, aligned=aligned)
     cap = gauge.cap if first else max(gauge.cap, LATER_CAP)
-    quiet = None if not first else QUIET_STEP if quick else 1.0
+    quiet, trusted = QUIET_STEP if quick else 1.0, trusted if first else set(names)
 
     def attempt(setting: tuple[float, float], points: Points, directions: int) -> Sweep:
-        scaling = profile.scaling(names, change * setting[0], cap, aligned=aligned, quiet=quiet)
+        scaling = profile.scaling(names, change * setting[0], cap, aligned=aligned, quiet=quiet, trusted=trusted)
         return _read(gauge, profile, scaling, setting, points, directions)
 
     if gauge.wide and not aligned:
