@@ -57,7 +57,9 @@ def assert_located(run, case):
 
 
 @at_each_precision(HEALTHY)
-def test_correct_models_pass(case, precision):
+def test_correct_models_pass(case, precision, monkeypatch):
+    if case.name == "stateful_rnn" and precision == "bf16-mixed":  # oneDNN's LSTM needs a CPU with bfloat16
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     run = train(case.build, case, precision=precision)
     assert_passes(run, at_least=2)
     assert all(bool(report.cuts) == case.cut for report in run.reports)

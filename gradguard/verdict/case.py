@@ -69,7 +69,7 @@ class Memory:
     cuts: dict[Site, tuple[Cut, Gap]] = field(default_factory=dict)
     """Cuts that change the gradient, and so are held from the start."""
     null: dict[str, float] = field(default_factory=dict)
-    """Tensors whose gradient could not be told from rounding around zero, with its loudness at the time."""
+    """Tensors whose gradient was largely rounding, with its loudness at the time. Screens skip the quiet ones."""
     rounding: dict[str, tuple[float, float]] = field(default_factory=dict)
     """How far rounding last moved each gradient, as a whole and in length, relative to its size."""
     has_surrogates: bool = False
@@ -80,8 +80,10 @@ class Memory:
     """Large tensors and arrays that the step overwrites after reading them."""
 
     def learn(self, case: "Case", findings: "Findings") -> None:
-        self.needs_backward = case.is_coarse and not case.replay.keep_graph
-        noise = {name: case.profile.loudness(name) for name in findings.unexercised if name not in case.null}
+        coarse = case.is_coarse
+        self.needs_backward = coarse and not case.replay.keep_graph
+        rough = [] if coarse or findings.broken else [n for n, d in findings.distances.items() if d > TOLERANCE / 20]
+        noise = {name: case.profile.loudness(name) for name in [*findings.unexercised, *rough] if name not in case.null}
         self.null |= {name: loudness for name, loudness in noise.items() if loudness}
         passed = {name for name in case.names if case.profile.norm[name]}
         self.carrying.vouched = set() if findings.broken else self.carrying.vouched | passed

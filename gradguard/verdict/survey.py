@@ -142,9 +142,12 @@ def _sweep(
             return sweep
     sweeps, directions = [], min(len(names), 3) if aligned else 2 if gauge.exact else 3
     for setting in gauge.ladder:
-        sweeps.append(attempt(setting, 4, directions))
-        if sweeps[-1].disagrees or sweeps[-1].overall <= target_of(gauge):
-            return sweeps[-1]
+        sweep = attempt(setting, 4, directions)
+        if sweep.disagrees and any(3 * other.resolution < sweep.misfit for other in sweeps):
+            continue  # a fault shows at every step, but a staircase looks flat only to the shortest
+        if sweep.disagrees or sweep.overall <= target_of(gauge):
+            return sweep
+        sweeps.append(sweep)
     return min(sweeps, key=lambda sweep: sweep.overall)
 
 
