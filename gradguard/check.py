@@ -6,7 +6,7 @@ from math import isfinite
 from gradguard.diagnosis.culprits import Blame
 from gradguard.diagnosis.diagnose import diagnose
 from gradguard.diagnosis.nonfinite import blame_nonfinite, nonfinite_names
-from gradguard.errors import WAYS_OUT, Abort, Inconclusive, TryAgain, is_out_of_memory
+from gradguard.errors import WAYS_OUT, Abort, Inconclusive, is_out_of_memory
 from gradguard.progress import log
 from gradguard.replay.rehearsal import rehearse
 from gradguard.replay.replay import Replay, ReplayError, replaying
@@ -14,12 +14,9 @@ from gradguard.report import Distance, Report, Workings
 from gradguard.step.capture import Backprop
 from gradguard.step.peers import Peers
 from gradguard.step.step import Step
-from gradguard.verdict.audit import audit
-from gradguard.verdict.carried import check_carried
-from gradguard.verdict.case import Case, Findings, Memory, Policy, is_coarse
-from gradguard.verdict.compiled import check_compiled
+from gradguard.verdict.case import Case, Memory, Policy, is_coarse
+from gradguard.verdict.examine import examine
 from gradguard.verdict.exhaustive import wiggle_every_entry
-from gradguard.verdict.screen import screen
 
 
 class OutOfMemory(Inconclusive):
@@ -52,7 +49,7 @@ def check(step: Step, subject: Backprop | Collection[str], policy: Policy, memor
             if bad:
                 return _nonfinite_report(bad, blame_nonfinite(replay, bad), len(backprop.gradients))
             case = _open_case(replay, backprop, policy, memory)
-            findings = _examine(case)
+            findings = examine(case)
             memory.learn(case, findings)
             return diagnose(case, wiggle_every_entry(case, findings) if policy.exhaustive else findings)
     except Inconclusive:
@@ -90,47 +87,6 @@ def _open_case(replay: Replay, backprop: Backprop, policy: Policy, memory: Memor
     local = {site: source.own or case.excuses(site) for site, source in replay.recording.cuts.items()}
     case.cut_sites = {site: silent for found in replay.peers.gather(local) for site, silent in found.items()}
     return case
-
-
-def _examine(case: Case) -> Findings:
-    replay = case.replay
-    if case.bit_exact:
-        return check_carried(case) or screen(case) or audit(case)
-    _learn_what_to_copy(case)
-    close = not replay.peers.any(not _drift(case) <= _allowed_drift(case))
-    draws = replay.peers.any(replay.recording.draws_when_compiled)
-    if close and (findings := (None if draws else check_carried(case)) or screen(case)):
-        return findings
-    if draws:
-        return check_compiled(case)
-    if close:
-        return audit(case)
-    raise Inconclusive(
-        f"running the step again gives a loss of {replay.recording.loss:.7g}, "
-        f"and the real one was {case.backprop.loss:.7g}. "
-        f"It depends on something that cannot be put back, such as a global. {WAYS_OUT}"
-    )
-
-
-def _drift(case: Case) -> float:
-    return abs(case.replay.recording.loss - case.backprop.loss)
-
-
-def _allowed_drift(case: Case) -> float:
-    """Compiled code, atomics and skipped checkpoints reorder sums. A loss near zero is judged by its terms."""
-    profile, epsilon = case.profile, case.replay.recording.epsilon
-    size = max([abs(case.backprop.loss), *(reach / abs(case.backprop.scale) for reach in profile.reaches(case.names))])
-    return size * epsilon * (2 if is_coarse(epsilon) else 100)
-
-
-def _learn_what_to_copy(case: Case) -> None:
-    replay, snapshot = case.replay, case.replay.step.start.snapshot
-    written = [tensor for tensor in replay.written_by_step() if snapshot.tensors[id(tensor)].values is None]
-    arrays = replay.recording.written_arrays
-    new = [value for value in [*replay.rewinder.lost, *written, *arrays] if id(value) not in case.memory.must_copy]
-    case.memory.must_copy.update({id(value): value for value in new})
-    if replay.peers.any(bool(new)):
-        raise TryAgain("the step overwrites a large tensor that it reads. From now on that is copied before a check.")
 
 
 def check_nonfinite(step: Step | None, names: Collection[str], scale: float, total: int) -> Report:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import nan
 from typing import Literal, NamedTuple
 
@@ -105,6 +105,9 @@ class Report:
     @property
     def culprit(self) -> Site | None:
         return self.culprits[0] if self.culprits else None
+
+    def _with_note(self, note: str) -> "Report":
+        return replace(self, notes=(*self.notes, note))
 
     def __bool__(self) -> bool:
         if self.verdict != "pass" and "@pytest_ar" in sys._getframe(1).f_globals:

@@ -91,9 +91,7 @@ class Checker:
         step.start.streams.fixed.clear()  # the user vouches for this loss
         step = replace(step, run=partial(rerun.supplied_loss, self._trainer, self._module, batch, loss_fn))
         report = check(step, names, policy, self.memory, seed)
-        return replace(
-            report, notes=(*report.notes, "The loss that was checked is loss_fn's, and not training_step's.")
-        )
+        return report._with_note("The loss that was checked is loss_fn's, and not training_step's.")
 
     def _check_part(self, arguments: tuple[Any, ...], names: list[str], policy: Policy, seed: int) -> Report:
         """The whole batch does not fit, so backpropagate and check a part of it."""
@@ -117,7 +115,7 @@ class Checker:
                     "The whole batch did not fit in memory, "
                     f"so a backward pass on {keep} of its {size} examples was checked."
                 )
-                return replace(report, notes=(*report.notes, note))
+                return report._with_note(note)
         except Exception as error:
             reason += f" On a part of the batch: {error}"
         return Report("inconclusive", reason=reason)

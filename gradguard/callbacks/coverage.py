@@ -1,18 +1,18 @@
 """Which parameters to check next, and which have been."""
 
-import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradguard.replay.headroom import available_bytes
 from gradguard.report import Report
 
 
 class Coverage:
     def __init__(self, max_tensors: int | None) -> None:
-        self.limit = max_tensors
+        self._asked = self.limit = max_tensors
         self._turn = 0
         self._sampled_at: dict[str, int] = {}
         self.covered: set[str] = set()
@@ -27,6 +27,11 @@ class Coverage:
                 break
             chosen.add(name)
         return {name: parameter for name, parameter in eligible.items() if name in chosen}
+
+    def noting_shortage(self, report: Report, sampled: int, eligible: int) -> Report:
+        if sampled >= min(eligible, self._asked or eligible):
+            return report
+        return report._with_note(f"Memory is short, so {sampled} of {eligible} tensors were sampled, in rotation.")
 
     def record(self, sampled: Collection[str], report: Report, *, out_of_memory: bool = False) -> None:
         self._turn += 1
@@ -66,6 +71,4 @@ def spare_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return (torch.cuda.mem_get_info(device)[0] + unused) / 2
-    if device.type == "cpu" and hasattr(os, "sysconf"):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 8
-    return float("inf")
+    return available_bytes() / 2 if device.type == "cpu" else float("inf")

@@ -132,7 +132,8 @@ class Fit:
             return
         with self._clock.charging():
             room = float("inf") if self._checker.distributed else spare_bytes(self._device)
-            sample = self._coverage.sample(self._eligible(), room)
+            eligible = self._eligible()
+            sample = self._coverage.sample(eligible, room)
         with Capture(sample, grad_is_local=self._trainer.world_size == 1) as capture:
             original(scaled, *args, **kwargs)
         self._after_backward(attempt)
@@ -144,7 +145,7 @@ class Fit:
                 self._coverage.record(sample, report, out_of_memory=self._checker.ran_out_of_memory)
                 self._warn_of_strays(optimized)
         if report is not None:
-            self._settle(report, attempt)
+            self._settle(self._coverage.noting_shortage(report, len(sample), len(eligible)), attempt)
 
     def _backprop(self, capture: Capture, attempt: Attempt, scaled: Tensor) -> Backprop:
         if attempt.loss is None or attempt.loss.numel() != 1:

@@ -82,9 +82,7 @@ class Outcomes:
                 evidence=str(write_evidence(self._folder, name, report, attempt.start, attempt.arguments, setup)),
             )
         except Exception as error:
-            report = replace(
-                report, notes=(*report.notes, f"The evidence could not be written ({type(error).__name__}: {error}).")
-            )
+            report = report._with_note(f"The evidence could not be written ({type(error).__name__}: {error}).")
         return gather_from_ranks(report)[report.rank or 0] if several else report
 
 

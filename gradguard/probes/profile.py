@@ -44,7 +44,7 @@ class Profile:
         return float(max(self._typical * self.count[name] ** 0.5, QUIET * self._largest))
 
     def loudness(self, name: str) -> float:
-        return self.norm[name] and self.norm[name] / self.typical(name)
+        return float(self.norm[name] and self.norm[name] / self.typical(name))
 
     def is_quiet(self, name: str) -> bool:
         return self.loudness(name) <= QUIET

@@ -7,6 +7,7 @@ import torch
 
 from gradguard import _torch
 from gradguard.replay.carrier import Carrier
+from gradguard.replay.headroom import Headroom
 from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Plan
 from gradguard.replay.recording import KernelCall, Recording
@@ -29,6 +30,7 @@ class Context:
     peers: Peers
     devices: Collection[torch.device]
     journal: Journal
+    headroom: Headroom
     carrier: Carrier | None
     kernels: list[KernelCall] = field(default_factory=list)
     """The custom ``Function`` calls that are running, outermost first."""

@@ -63,6 +63,7 @@ class OperatorMode(_torch.DispatchMode):
             if result is not None:
                 context.escaped |= any(id(arg) in context.standins.sources for arg in args)
                 context.journal.fresh.add(storage_address(result))
+                context.headroom.spend(result)
                 return result
         if promoting:
             args, kwargs = self._widen(args), {key: self._widen(value) for key, value in kwargs.items()}
@@ -75,6 +76,7 @@ class OperatorMode(_torch.DispatchMode):
         for out in (result,) if isinstance(result, Tensor) else tensors_in(result):
             if traits.name != "lift_fresh" or out is not args[0]:  # which may share a NumPy array's memory
                 context.journal.fresh.add(storage_address(out))
+            context.headroom.spend(out)
             if self._cursor.recording and out.dtype in EPSILON:
                 context.recording.formats.note(traits.name, out)
         if self._cursor.recording:

@@ -20,6 +20,7 @@ from gradguard.replay.calls import CallMode
 from gradguard.replay.carrier import Carrier
 from gradguard.replay.context import Context, running
 from gradguard.replay.cuts import drop_written_aliases
+from gradguard.replay.headroom import Headroom
 from gradguard.replay.journal import Journal
 from gradguard.replay.operators import OperatorMode
 from gradguard.replay.plan import Plan
@@ -151,10 +152,12 @@ class Replay:
         self.progress()
         plan = replace(plan, keep_graph=plan.keep_graph or self.keep_graph)
         native = Cursor(recording.tape, recording=recording is not self.recording)
-        journal, devices = Journal(), self.step.start.devices
+        journal, headroom, devices = Journal(), Headroom(), self.step.start.devices
         carrier = Carrier(plan.shift, journal) if plan.carried and plan.shift else None
-        standins = StandIns(self.sources, replace(plan, shift=carrier or plan.shift))
-        context = Context(plan, recording, native, base, standins, self.locator, self.peers, devices, journal, carrier)
+        standins = StandIns(self.sources, replace(plan, shift=carrier or plan.shift), headroom)
+        context = Context(
+            plan, recording, native, base, standins, self.locator, self.peers, devices, journal, headroom, carrier
+        )
         running.append(context)
         try:
             self._prepare(context)

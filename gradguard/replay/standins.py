@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradguard import _torch
+from gradguard.replay.headroom import Headroom
 from gradguard.replay.plan import Plan
 from gradguard.replay.sources import Source
 from gradguard.tensors import storage_address, widening
@@ -17,9 +18,9 @@ CACHE_BYTES = 32 << 20
 
 
 class StandIns:
-    def __init__(self, sources: Iterable[Source], plan: Plan) -> None:
+    def __init__(self, sources: Iterable[Source], plan: Plan, headroom: Headroom) -> None:
         self.sources = {id(source.tensor): source for source in sources}
-        self._plan, self._wider = plan, widening(plan.dtype)
+        self._plan, self._wider, self._headroom = plan, widening(plan.dtype), headroom
         self._kept: dict[int, Tensor] = {}
         self._cached: dict[int, Tensor] = {}
         self._cached_bytes = 0
@@ -94,6 +95,8 @@ class StandIns:
         shift = self._plan.shift
         moves = shift is not None and source.name is not None and shift.moves(source.name)
         dtype = self._wider.get(source.values.dtype, source.values.dtype)
+        if moves or source.written or dtype != source.values.dtype:
+            self._headroom.spend(source.values, dtype.itemsize // source.values.element_size())
         values = source.values.to(dtype, copy=moves or source.written).data
         if shift is not None and source.name is not None and moves:
             shift.apply(source.name, values)

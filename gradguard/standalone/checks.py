@@ -90,13 +90,9 @@ def check_function(
             reason="the function's output is not finite for these inputs. Choose inputs inside its domain.",
         )
     if isinstance(fn, nn.Module) and parameters == () and any(p.requires_grad for p in fn.parameters()):
-        report = replace(
-            report, notes=(*report.notes, "The module's own parameters are checked only with parameters=.")
-        )
+        report = report._with_note("The module's own parameters are checked only with parameters=.")
     if function.ignored:
-        report = replace(
-            report, notes=(*report.notes, f"Outputs {function.ignored} do not require a gradient, and were left out.")
-        )
+        report = report._with_note(f"Outputs {function.ignored} do not require a gradient, and were left out.")
     if not second_order or report.verdict != "pass":
         return report
 

@@ -1,7 +1,7 @@
 """The cheapest path, for tensors that have passed before: no forward or backward pass in float64.
 
-It can only pass. It does not see what a C++ extension does to a tensor in place, so a tensor's first check never
-takes it.
+It can only pass. It does not see what a C++ extension does to a tensor in place, so each tensor has been
+through a whole float64 forward first.
 """
 
 import torch
@@ -12,6 +12,7 @@ from gradguard.probes.profile import Profile
 from gradguard.replay.plan import Plan
 from gradguard.replay.recording import Recording
 from gradguard.replay.replay import ReplayError
+from gradguard.report import Site
 from gradguard.tensors import EPSILON, widest_dtype
 from gradguard.verdict.audit import combine
 from gradguard.verdict.case import Case, Findings
@@ -28,27 +29,33 @@ class _Lost(Inconclusive):
     """The step does something that no difference can be carried through."""
 
 
-def check_carried(case: Case) -> Findings | None:
-    """A pass, or None if the question needs float64."""
-    record = case.memory.carrying
-    if not record.vouched or not _is_possible(case) or not (case.is_coarse or _pays(case.replay.recording)):
-        return None
-    profile = case.profile
-    if not all(name in record.vouched or not profile.norm[name] for name in case.names) or record.takes_a_pause():
-        return None
-    try:
-        findings = _through_float32(case) if case.is_coarse else _survey(case, profile)
-    except (ReplayError, Inconclusive) as error:
-        record.missed(for_long=isinstance(error, _Lost))
-        return None
-    record.passed() if findings else record.missed()
-    return findings
-
-
-def _is_possible(case: Case) -> bool:
+def can_carry(case: Case) -> bool:
     replay = case.replay
     narrower = widest_dtype(replay.step.device) == torch.float64 and replay.recording.epsilon > EPSILON[torch.float64]
     return narrower and replay.peers.size == 1 and not case.memory.has_surrogates
+
+
+def should_carry(case: Case) -> bool:
+    record = case.memory.carrying
+    if not (record.vouched and can_carry(case) and (case.is_coarse or _pays(case.replay.recording))):
+        return False
+    known = all(name in record.vouched or not case.profile.norm[name] for name in case.names)
+    return known and not record.takes_a_pause()
+
+
+def check_carried(case: Case, held: frozenset[Site]) -> Findings | None:
+    """A pass, or None if the question needs float64."""
+    record = case.memory.carrying
+    try:
+        findings = _through_float32(case, held) if case.is_coarse else _survey(case, case.profile, held)
+    except (ReplayError, Inconclusive) as error:
+        record.missed(for_long=isinstance(error, _Lost))
+        return None
+    if findings is None:
+        record.missed()
+    else:
+        record.passed()
+    return findings
 
 
 def _pays(recording: Recording) -> bool:
@@ -56,15 +63,15 @@ def _pays(recording: Recording) -> bool:
     return recording.operators * DISPATCH <= recording.multiplications + NEGLIGIBLE
 
 
-def _survey(case: Case, profile: Profile) -> Findings | None:
-    gauge = CarriedGauge(case.replay, Plan(torch.float64, grad=False, resident=False, held=case.known_cuts))
+def _survey(case: Case, profile: Profile, held: frozenset[Site]) -> Findings | None:
+    gauge = CarriedGauge(case.replay, Plan(torch.float64, grad=False, resident=False, held=held))
     result = survey(gauge, profile, quick=True, null=case.null, trusted=case.memory.carrying.vouched - case.null)
     if gauge.lost:
         raise _Lost
     return None if result.objection else agreement(gauge, profile, result)
 
 
-def _through_float32(case: Case) -> Findings | None:
+def _through_float32(case: Case, held: frozenset[Site]) -> Findings | None:
     """An audit of a 16-bit step, with float32 as its reference."""
     replay, plan = case.replay, Plan(torch.float32)
     replay.record_backward()
@@ -72,7 +79,7 @@ def _through_float32(case: Case) -> Findings | None:
     profile = Profile(replay, {name: reference.gradients[name] for name in case.names})
     if reference.island_epsilon:
         raise _Lost
-    findings = _survey(case, profile)
+    findings = _survey(case, profile, held)
     if findings is None or (comparison := compare(case, plan, reference.loss, profile)).differing():
         return None
     combine(case, findings, comparison, profile)

@@ -99,6 +99,8 @@ class Case:
     """Whether the replay gave the real loss to the last bit."""
     cut_sites: dict[Site, bool] = field(default_factory=dict)
     """Every cut that the step passes, on any rank, and whether it is silent: PyTorch's own, or allowed."""
+    near_miss: frozenset[Site] | None = None
+    """If the screen missed by no more than float32's rounding may explain, the cuts that it held."""
 
     @property
     def names(self) -> list[str]:

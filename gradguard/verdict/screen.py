@@ -13,7 +13,7 @@ from gradguard.replay.replay import ReplayError
 from gradguard.report import Site
 from gradguard.tensors import widest_dtype
 from gradguard.verdict.case import TARGET, Case, Findings
-from gradguard.verdict.survey import Survey, survey
+from gradguard.verdict.survey import NEAR_MISS, Survey, survey
 
 MOST_UNRESOLVED = 0.2
 """If rounding hides more than this share of the exercised tensors, the check has no verdict."""
@@ -36,6 +36,8 @@ def screen(case: Case) -> Findings | None:
             result = survey(gauge, profile, quick=True, null=case.null)
             if result.objection is None:
                 return replace(agreement(gauge, profile, result), needed_cuts=needed)
+            if case.near_miss is None and result.objection is result.first and result.first.misfit <= NEAR_MISS:
+                case.near_miss = held
             if gauge.exact and result.objection is result.first and TARGET < result.first.misfit < 1e30:
                 needed = case.all_cuts - held
     except ReplayError as error:

@@ -14,6 +14,8 @@ AGREEMENT = 3e-4
 """A misfit below this along two directions needs no error bar."""
 AT_FIRST_SIGHT = 5e-5
 """Below this, one direction is enough. A 1% error at right angles to a gradient hides under it 4 times in 1,000."""
+NEAR_MISS = 1e-3
+"""The rounding of a float32 forward reaches this in a model with large logits, such as GPT-2."""
 QUIET_STEP = 0.1
 """A quiet gradient may be all noise, as for a bias before BatchNorm. A shorter step keeps that out of a quick sweep."""
 MOST_GROUPS = 48
@@ -140,7 +142,7 @@ def _sweep(
         sweep = attempt((1, 1), 1 if first else 2, 2)
         if sweep.agrees or quick:
             return sweep
-    sweeps, directions = [], min(len(names), 3) if aligned else 2 if gauge.exact else 3
+    sweeps, directions = list[Sweep](), min(len(names), 3) if aligned else 2 if gauge.exact else 3
     for setting in gauge.ladder:
         sweep = attempt(setting, 4, directions)
         if sweep.disagrees and any(3 * other.resolution < sweep.misfit for other in sweeps):
@@ -161,7 +163,7 @@ def _read(
         misfits.append((reading.slope - gauge.predict(direction, profile)) / scaling.change)
         errors.append(reading.error / scaling.change)
         slopes.append(reading.slope / scaling.change)
-        if points < 4 and not abs(misfits[-1]) <= AGREEMENT * directions**0.5:
+        if points < 4 and not abs(misfits[-1]) <= NEAR_MISS:
             break  # agreement is already out of reach
         if points < 4 and abs(misfits[0]) <= AT_FIRST_SIGHT:
             break

@@ -1,0 +1,52 @@
+"""Take the cheapest path that can decide: carried differences, then the screen, then the audit."""
+
+from gradguard.errors import WAYS_OUT, Inconclusive, TryAgain
+from gradguard.verdict.audit import audit
+from gradguard.verdict.carried import can_carry, check_carried, should_carry
+from gradguard.verdict.case import Case, Findings, is_coarse
+from gradguard.verdict.compiled import check_compiled
+from gradguard.verdict.screen import screen
+
+
+def examine(case: Case) -> Findings:
+    replay = case.replay
+    if case.bit_exact:
+        return _quickly(case) or audit(case)
+    _learn_what_to_copy(case)
+    close = not replay.peers.any(not abs(replay.recording.loss - case.backprop.loss) <= _allowed_drift(case))
+    if replay.peers.any(replay.recording.draws_when_compiled):
+        return (screen(case) if close else None) or check_compiled(case)
+    if close:
+        return _quickly(case) or audit(case)
+    raise Inconclusive(
+        f"running the step again gives a loss of {replay.recording.loss:.7g}, "
+        f"and the real one was {case.backprop.loss:.7g}. "
+        f"It depends on something that cannot be put back, such as a global. {WAYS_OUT}"
+    )
+
+
+def _quickly(case: Case) -> Findings | None:
+    if should_carry(case):
+        return check_carried(case, case.known_cuts) or screen(case)
+    findings = screen(case)
+    if findings is None and case.near_miss is not None and can_carry(case):
+        # Carried differences share the real step's forward rounding, and so tell it from a fault without an audit.
+        return check_carried(case, case.near_miss)
+    return findings
+
+
+def _allowed_drift(case: Case) -> float:
+    """Compiled code, atomics and skipped checkpoints reorder sums. A loss near zero is judged by its terms."""
+    profile, epsilon = case.profile, case.replay.recording.epsilon
+    size = max([abs(case.backprop.loss), *(reach / abs(case.backprop.scale) for reach in profile.reaches(case.names))])
+    return size * epsilon * (2 if is_coarse(epsilon) else 100)
+
+
+def _learn_what_to_copy(case: Case) -> None:
+    replay, snapshot = case.replay, case.replay.step.start.snapshot
+    written = [tensor for tensor in replay.written_by_step() if snapshot.tensors[id(tensor)].values is None]
+    arrays = replay.recording.written_arrays
+    new = [value for value in [*replay.rewinder.lost, *written, *arrays] if id(value) not in case.memory.must_copy]
+    case.memory.must_copy.update({id(value): value for value in new})
+    if replay.peers.any(bool(new)):
+        raise TryAgain("the step overwrites a large tensor that it reads. From now on that is copied before a check.")
