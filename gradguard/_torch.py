@@ -113,8 +113,9 @@ def each_norm(tensors: list[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors)
 
 
-def stored_values(tensor: Tensor) -> Tensor:
-    """Works for sparse gradients too, which arrive uncoalesced."""
+def local_values(tensor: Tensor) -> Tensor:
+    """The entries that this process stores, also of a sparse gradient, which arrives uncoalesced."""
+    tensor = tensor if type(tensor) is Tensor else local_part(tensor)
     return tensor._values() if tensor.is_sparse else tensor
 
 

@@ -1,7 +1,7 @@
 """Follow one fit from batch to batch, and step in around its backward passes and updates."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.callbacks import _lightning
+from gradguard.callbacks import _lightning, rerun
 from gradguard.callbacks.checker import Attempt, Checker
 from gradguard.callbacks.clock import Clock
 from gradguard.callbacks.coverage import spare_bytes
@@ -65,6 +65,8 @@ class Fit:
         self._watching = (self._options.watch_nonfinite or self._due) and self._scaler() is None
         if self._due or self._batch % LOOK_AROUND_EVERY == 0:
             self._parameters = dict(self._module.named_parameters())
+        elif not self._watching and self._module.automatic_optimization:
+            return
         self._shadows.wrap(trainer.strategy, "training_step", self._training_step)
         self._shadows.wrap(trainer.strategy, "backward", self._note_loss)
         self._shadows.wrap(trainer.precision_plugin, "backward", self._backward)
@@ -111,7 +113,7 @@ class Fit:
         elif self._watching:
             self._watch.before_forward()
         result = original(*arguments)
-        loss = result.get("loss") if isinstance(result, Mapping) else result
+        loss = rerun.loss_in(result)
         if not self._module.automatic_optimization:
             self._release_state()
         elif isinstance(loss, Tensor):
@@ -182,7 +184,7 @@ class Fit:
         """A zero-initialised branch or a late loss term is checked soon after it starts to get a gradient."""
         eligible = self._eligible()
         gradients = {name: g for name in self._coverage.dormant(eligible) if (g := eligible[name].grad) is not None}
-        values = [_torch.stored_values(_torch.local_part(gradient)) for gradient in gradients.values()]
+        values = [_torch.local_values(gradient) for gradient in gradients.values()]
         sizes = to_floats(_torch.each_norm(values)) if values else []
         awake = [name for name, size in zip(gradients, sizes, strict=True) if size > 0]
         if self._checker.distributed:

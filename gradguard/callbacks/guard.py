@@ -4,6 +4,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 from torch import Tensor
@@ -80,7 +81,7 @@ class GradGuard(_lightning.Callback):
         """The most recent reports, oldest first."""
         return list(self._reports)
 
-    @property
+    @cached_property  # Lightning asks at every hook
     def state_key(self) -> str:
         # Options that users change before resuming from a failure, such as allow, stay out of the key.
         named = {name: getattr(self._options, name) for name in ("every_n_steps", "include", "exclude", "max_tensors")}

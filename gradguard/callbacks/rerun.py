@@ -50,10 +50,14 @@ def training_loss(trainer: Any, module: Any, arguments: tuple[Any, ...], ordinal
             result = module.training_step(*arguments)
         except _Reached as reached:
             return reached.loss
-    loss = result.get("loss") if isinstance(result, Mapping) else result
+    loss = loss_in(result)
     if not module.automatic_optimization or not isinstance(loss, Tensor):
         raise Abort(f"the step does not reach the same backward when it runs again. {WAYS_OUT}")
     return loss
+
+
+def loss_in(result: Any) -> Any:
+    return result.get("loss") if not isinstance(result, Tensor) and isinstance(result, Mapping) else result
 
 
 def supplied_loss(trainer: Any, module: Any, batch: Any, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:

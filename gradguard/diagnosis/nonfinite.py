@@ -4,6 +4,7 @@ from collections.abc import Collection
 from math import isfinite
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradguard import _torch
@@ -14,19 +15,24 @@ from gradguard.replay.replay import Replay
 from gradguard.step.capture import Gradients
 from gradguard.tensors import real_entries, to_floats
 
+SHORT = 1 << 14
+
 
 def is_finite(tensor: Tensor) -> bool:
     return bool(real_entries(tensor).isfinite().all())
 
 
 def nonfinite_names(gradients: Gradients) -> list[str]:
-    """Reads each gradient once if all are finite."""
-    present = {name: _torch.stored_values(_torch.local_part(g)) for name, g in gradients.items() if g is not None}
+    """Reads each gradient once if all are finite. This runs on every step."""
+    present = {name: _torch.local_values(g) for name, g in gradients.items() if g is not None}
     values = list(present.values())
     if values and not values[0].is_cpu:  # one fused kernel, and one transfer
         total = sum(to_floats(_torch.each_norm(values)))
-    else:
-        total = sum(gradient.sum().item() for gradient in values)
+    else:  # biases and scales are half of all tensors, and calling costs more than reading them
+        vectors = [value for value in values if value.dim() == 1 and value.numel() <= SHORT and value.is_cpu]
+        joined = {id(vector) for vector in vectors}
+        total = sum(value.sum().item() for value in values if id(value) not in joined)
+        total += torch.cat(vectors).sum().item() if vectors else 0.0
     return [] if isfinite(abs(total)) else [name for name, gradient in present.items() if not is_finite(gradient)]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from math import isfinite, log10
 from typing import Any
 
+from gradguard.outputs.heatmap import layers_against_steps
 from gradguard.outputs.history import SMALLEST, History
 from gradguard.outputs.markdown import as_markdown
 from gradguard.report import Report
@@ -65,29 +66,33 @@ class Board:
         if report.verdict == "fail" and self._writers and self._failures_drawn < MOST_FAILURES_DRAWN:
             self._failures_drawn += 1
             self.draw_history()
-            if report._workings.entries:
-                self._draw("worst_tensor", report.step, "backprop_against_differences", report)
-            if report._workings.imbalances:
-                self._draw("imbalance", report.step, "imbalance_by_layer", report)
+            self._draw_failure(report)
 
-    def picture_is_stale(self) -> bool:
-        """Redrawing thins out as checks add up, which bounds both its time and the size of the event file."""
-        new = self._history.checks - self._drawn_checks
-        return new > self._drawn_checks // 10 and time.monotonic() - self._drawn_at > REDRAW_SECONDS
-
-    def draw_history(self) -> None:
-        if self._history.checks > self._drawn_checks and self._history.rows:
-            self._drawn_checks, self._drawn_at = self._history.checks, time.monotonic()
-            self._draw("layers", self._history.last_step, "layers_against_steps", self._history)
-
-    def _draw(self, tag: str, step: int | None, plot: str, *arguments: Any) -> None:
-        if not self._writers:
-            return
+    def _draw_failure(self, report: Report) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # such as a glyph that the font lacks
             from gradguard.outputs import plots
 
-            image = getattr(plots, plot)(*arguments)
+            if report._workings.entries:
+                self._show("worst_tensor", report.step, plots.backprop_against_differences(report))
+            if report._workings.imbalances:
+                self._show("imbalance", report.step, plots.imbalance_by_layer(report))
+
+    def picture_is_stale(self) -> bool:
+        """Redrawing thins out as checks add up, which bounds both its time and the size of the event file."""
+        new = self._history.checks - self._drawn_checks
+        return (
+            bool(self._writers)
+            and new > self._drawn_checks // 10
+            and time.monotonic() - self._drawn_at > REDRAW_SECONDS
+        )
+
+    def draw_history(self) -> None:
+        if self._writers and self._history.checks > self._drawn_checks and self._history.rows:
+            self._drawn_checks, self._drawn_at = self._history.checks, time.monotonic()
+            self._show("layers", self._history.last_step, layers_against_steps(self._history))
+
+    def _show(self, tag: str, step: int | None, image: Any) -> None:
         for writer in self._writers:
             writer.add_image(f"gradguard/{tag}", image, step, dataformats="HWC")
 

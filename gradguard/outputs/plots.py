@@ -1,16 +1,14 @@
-"""Pictures for the dashboard. Importing this module imports matplotlib, so do that only to draw."""
+"""Pictures of a failure. Importing this module imports matplotlib, so do that only to draw."""
 
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from gradguard.outputs.history import SMALLEST, History
+from gradguard.outputs.heatmap import shortened
+from gradguard.outputs.history import SMALLEST
 from gradguard.report import Report
 
 Image = NDArray[np.uint8]
@@ -18,39 +16,6 @@ Image = NDArray[np.uint8]
 BLUE, VERMILION, GREY = "#0072B2", "#D55E00", "#777777"  # Okabe and Ito's palette for colour-blind readers
 MOST_BARS = 24
 _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
-
-
-def layers_against_steps(history: History) -> Image:
-    threshold = history.threshold
-    figure, axes = _figure(max(3.2, 1.8 + 0.2 * len(history.rows)))
-    table = np.array(history.columns).T
-    below = round(256 * np.log(threshold / SMALLEST) / np.log(1 / SMALLEST))
-    # Light blues are healthy and dark oranges broken: they differ in lightness as well as in hue.
-    colours = [
-        *colormaps["Blues"](np.linspace(0.15, 0.5, below)),
-        *colormaps["Oranges"](np.linspace(0.65, 1, 256 - below)),
-    ]
-    axes.patch.set(hatch="////", edgecolor="#bbbbbb")
-    mesh = axes.imshow(
-        np.ma.masked_invalid(table.clip(SMALLEST, 1)),
-        cmap=ListedColormap(colours),
-        norm=LogNorm(SMALLEST, 1),
-        aspect="auto",
-        interpolation="nearest",
-    )
-    ticks = sorted({*np.linspace(0, len(history.steps) - 1, 5).round().astype(int).tolist()})
-    axes.set_xticks(ticks, [str(history.steps[tick]) for tick in ticks])
-    axes.set_yticks(range(len(history.rows)), [_fit(row) for row in history.rows], **_LITERAL)
-    axes.set_xlabel("step of the check")
-    bar = figure.colorbar(mesh, ticks=[1e-9, 1e-6, threshold, 1])
-    bar.set_ticklabels(["1e-9", "1e-6", f"{threshold:.1g}\nthreshold", "1"])
-    figure.suptitle("Distance from the true gradient")
-    figure.legend(
-        handles=[Patch(facecolor="white", edgecolor="#999999", hatch="////", label="not checked")],
-        loc="outside lower left",
-        frameon=False,
-    )
-    return _render(figure)
 
 
 def backprop_against_differences(report: Report) -> Image:
@@ -64,7 +29,9 @@ def backprop_against_differences(report: Report) -> Image:
     axes.set(xlabel="true derivative", ylabel="backprop")
     axes.locator_params(nbins=5)
     axes.legend(loc="upper left", frameon=False)
-    figure.suptitle(f"{_fit(next(iter(report.broken)), 42)}\n{_fit(report.reason.partition(' (')[0], 46)}", **_LITERAL)
+    figure.suptitle(
+        f"{shortened(next(iter(report.broken)), 42)}\n{shortened(report.reason.partition(' (')[0], 46)}", **_LITERAL
+    )
     return _render(figure)
 
 
@@ -78,7 +45,7 @@ def imbalance_by_layer(report: Report) -> Image:
     for row, name in enumerate(names):
         if name in culprits:
             axes.annotate(" culprit", (sizes[row], row), va="center", color=VERMILION, weight="bold")
-    axes.set_yticks(range(len(names)), [_fit(name or "(root)") for name in names], **_LITERAL)
+    axes.set_yticks(range(len(names)), [shortened(name or "(root)") for name in names], **_LITERAL)
     axes.set(xscale="log", xlim=(SMALLEST, 2000 * max(sizes)), xlabel="gradient gained or lost inside")
     axes.set_xticks([1e-9, 1e-6, 1e-3, 1], ["1e-9", "1e-6", "0.001", "1"])
     axes.invert_yaxis()
@@ -90,11 +57,6 @@ def imbalance_by_layer(report: Report) -> Image:
 def _figure(height: float) -> tuple[Figure, Any]:
     figure = Figure(figsize=(4.4, height), dpi=130, layout="constrained", facecolor="white")
     return figure, figure.add_subplot()
-
-
-def _fit(text: str, width: int = 24) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= width else f"{text[: width // 2 - 1]}…{text[-width // 2 :]}"
 
 
 def _render(figure: Figure) -> Image:
