@@ -66,8 +66,10 @@ class Carrier(_torch.DispatchMode):
         followed = not (self._gave_up or traits.foreign or any(known is _LOST for known in moved.values()))
         call = Call(func, traits, read, kwargs, moved) if followed else None
         if traits.written:
-            self._before_write(call, traits.targets(args, kwargs))
-            return func(*args, **kwargs)
+            self._before_write(call, targets := traits.targets(args, kwargs))
+            result = func(*args, **kwargs)
+            self._lose(out for out in tensors_in(result) if not any(out is target for target in targets))
+            return result
         result = func(*args, **kwargs)
         self._gave_up |= isinstance(result, float | complex)
         self._lose(statistics)

@@ -65,7 +65,9 @@ def _pays(recording: Recording) -> bool:
 
 def _survey(case: Case, profile: Profile, held: frozenset[Site]) -> Findings | None:
     gauge = CarriedGauge(case.replay, Plan(torch.float64, grad=False, resident=False, held=held))
-    result = survey(gauge, profile, quick=True, null=case.null, trusted=case.memory.carrying.vouched - case.null)
+    memory = case.memory
+    trusted = memory.carrying.vouched.difference(memory.null)
+    result = survey(gauge, profile, quick=True, null=memory.still_null(profile), trusted=trusted)
     if gauge.lost:
         raise _Lost
     return None if result.objection else agreement(gauge, profile, result)

@@ -79,14 +79,23 @@ class Memory:
     must_copy: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     """Large tensors and arrays that the step overwrites after reading them."""
 
+    def still_null(self, profile: Profile) -> set[str]:
+        quiet = [name for name in profile.gradients if name in self.null and profile.is_quiet(name)]
+        return {name for name in quiet if profile.loudness(name) <= REGROWTH * self.null[name]}
+
     def learn(self, case: "Case", findings: "Findings") -> None:
-        coarse = case.is_coarse
+        coarse, profile = case.is_coarse, case.profile
         self.needs_backward = coarse and not case.replay.keep_graph
-        rough = [] if coarse or findings.broken else [n for n, d in findings.distances.items() if d > TOLERANCE / 20]
-        noise = {name: case.profile.loudness(name) for name in [*findings.unexercised, *rough] if name not in case.null}
-        self.null |= {name: loudness for name, loudness in noise.items() if loudness}
-        passed = {name for name in case.names if case.profile.norm[name]}
-        self.carrying.vouched = set() if findings.broken else self.carrying.vouched | passed
+        if findings.broken:
+            self.carrying.vouched.clear()
+            return
+        self.carrying.vouched.update(name for name in case.names if profile.norm[name])
+        rough = [] if coarse else [name for name, distance in findings.distances.items() if distance > TOLERANCE / 20]
+        kept = self.still_null(profile)
+        self.null = {name: loudness for name, loudness in self.null.items() if name not in findings.resolution}
+        for name in {*findings.unexercised, *rough}:
+            if profile.norm[name] and not (name in kept and name in self.null):
+                self.null[name] = profile.loudness(name)
 
 
 @dataclass
@@ -109,13 +118,6 @@ class Case:
     @cached_property
     def profile(self) -> Profile:
         return Profile(self.replay, self.backprop.gradients)
-
-    @cached_property
-    def null(self) -> set[str]:
-        """The tensors that were null before, and have not grown out of it."""
-        profile, before = self.profile, self.memory.null
-        quiet = [name for name in self.names if name in before and profile.is_quiet(name)]
-        return {name for name in quiet if profile.loudness(name) <= REGROWTH * before[name]}
 
     @property
     def is_coarse(self) -> bool:
