@@ -14,9 +14,11 @@ from gradguard.report import Distance, Report, Workings
 from gradguard.step.capture import Backprop
 from gradguard.step.peers import Peers
 from gradguard.step.step import Step
-from gradguard.verdict.case import Case, Memory, Policy, is_coarse
+from gradguard.verdict.case import Case, Policy
 from gradguard.verdict.examine import examine
 from gradguard.verdict.exhaustive import wiggle_every_entry
+from gradguard.verdict.memory import Memory
+from gradguard.verdict.standards import is_coarse
 
 
 class OutOfMemory(Inconclusive):
@@ -50,7 +52,6 @@ def check(step: Step, subject: Backprop | Collection[str], policy: Policy, memor
                 return _nonfinite_report(bad, blame_nonfinite(replay, bad), len(backprop.gradients))
             case = _open_case(replay, backprop, policy, memory)
             findings = examine(case)
-            memory.learn(case, findings)
             return diagnose(case, wiggle_every_entry(case, findings) if policy.exhaustive else findings)
     except Inconclusive:
         raise

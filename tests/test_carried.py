@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from gradguard import GradGuard, _torch
-from gradguard.replay import attention, differences
-from gradguard.replay.carrier import Carrier
+from gradguard.replay.carry import attention, differences
+from gradguard.replay.carry.carrier import Carrier
 from gradguard.replay.journal import Journal
 from gradguard.replay.replay import Replay
 from tests.helpers import FIRST, Apply, Fault, Net, Scale, assert_passes, batches, fit, harmless

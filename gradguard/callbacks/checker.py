@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.callbacks import rerun
+from gradguard.callbacks.batch_parts import batch_size, smaller
 from gradguard.callbacks.options import Options
 from gradguard.check import OutOfMemory, check, check_nonfinite, explain, nonfinite_loss
 from gradguard.diagnosis.nonfinite import nonfinite_names
@@ -19,7 +20,8 @@ from gradguard.report import Report
 from gradguard.step.capture import Backprop
 from gradguard.step.peers import Peers, Ranks, gather_from_ranks
 from gradguard.step.step import Start, Step
-from gradguard.verdict.case import Memory, Policy
+from gradguard.verdict.case import Policy
+from gradguard.verdict.memory import Memory
 
 MOST_HALVINGS = 4
 
@@ -100,11 +102,11 @@ class Checker:
             "a smaller batch for a few steps also helps."
         )
         try:
-            size = keep = rerun.batch_size(arguments[0])
+            size = keep = batch_size(arguments[0])
             for _ in range(MOST_HALVINGS):
                 if (keep := keep // 2) == 0:
                     break
-                part = (rerun.smaller(arguments[0], size, keep), *arguments[1:])
+                part = (smaller(arguments[0], size, keep), *arguments[1:])
                 step = self._step(rerun.start_of(self._trainer, self._module, part), part, 0, Peers())
                 try:
                     report = check(step, names, policy, self.memory, seed)

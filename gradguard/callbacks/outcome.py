@@ -11,7 +11,8 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.callbacks.checker import Attempt, updates_in_backward
 from gradguard.callbacks.options import Options
-from gradguard.callbacks.reporter import Reporter, Said
+from gradguard.callbacks.reporter import Reporter
+from gradguard.callbacks.said import Said
 from gradguard.errors import Abort, BrokenGradientError
 from gradguard.outputs.evidence import write_evidence
 from gradguard.report import Report

@@ -10,60 +10,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from gradguard.callbacks import _lightning
+from gradguard.callbacks.said import Said
 from gradguard.errors import GradGuardWarning
 from gradguard.message import count, describe_cut, summary
 from gradguard.outputs.alerts import Alert, send_alerts
 from gradguard.outputs.dashboard import Board, scalars
 from gradguard.progress import above_progress_bars, say
-from gradguard.report import Report
-
-BLIND_AFTER = 3
-"""Inconclusive checks in a row before the alerts hear that the guard has gone blind."""
-
-
-class Said:
-    """What has been said already. It is kept in checkpoints."""
-
-    def __init__(self) -> None:
-        self.warnings: set[str] = set()
-        self.fault: list[str] | None = None
-        """The places of the fault that was last alerted, until it clears."""
-        self.broken: set[str] = set()
-        self.inconclusive_run = 0
-        self.verdicts: Counter[str] = Counter()
-        self.discarded = 0
-
-    def first_time(self, key: str) -> bool:
-        new = key not in self.warnings
-        self.warnings.add(key)
-        return new
-
-    def is_news(self, report: Report) -> bool:
-        return report.verdict == "fail" and _places(report) != self.fault
-
-    def state(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "warnings": sorted(self.warnings),
-            "broken": sorted(self.broken),
-            "verdicts": dict(self.verdicts),
-        }
-
-    def load(self, state: dict[str, Any]) -> None:
-        self.warnings, self.broken, self.verdicts = (
-            set(state["warnings"]),
-            set(state["broken"]),
-            Counter(state["verdicts"]),
-        )
-        self.fault, self.inconclusive_run, self.discarded = (
-            state["fault"],
-            state["inconclusive_run"],
-            state["discarded"],
-        )
-
-
-def _places(report: Report) -> list[str]:
-    return sorted(f"{site.module} {site.location}" for site in report.culprits)
+from gradguard.report import Cut, Report
 
 
 class Reporter:
@@ -85,10 +38,10 @@ class Reporter:
 
     def publish(self, report: Report, coverage: float, overhead: float, *, ends_run: bool, blind: bool = False) -> None:
         said = self._said
-        said.verdicts[report.verdict] += 1
+        self._last_reason = report.reason if report.verdict == "inconclusive" else self._last_reason
         self._this_fit[report.verdict] += 1
         self._cuts.update(cut.location for cut in report.cuts)
-        news = self._track(report, blind) or (ends_run and report.verdict == "fail")
+        news = said.track(report, blind) or (ends_run and report.verdict == "fail")
         new_cuts = [cut for cut in report.cuts if said.first_time(f"cut {cut.module} {cut.location}")]
         new_reason = report.verdict == "inconclusive" and said.first_time(re.sub(r"-?\d[\d.e+-]*", "#", report.reason))
         if self._speaks:
@@ -96,37 +49,22 @@ class Reporter:
             for problem in send_alerts(self._alerts, report) if news else ():
                 say(problem, logging.WARNING)
         if report.verdict == "pass":
-            for cut in new_cuts:
-                self.warn(
-                    f"a cut in {describe_cut(cut)}. If it is deliberate: "
-                    f'GradGuard(allow=["{os.path.basename(cut.location)}"])'
-                )
-            if not report.checked and said.first_time("no gradient"):
-                self.warn(
-                    f"no sampled parameter had a gradient at step {report.step}, "
-                    "and none was due: the loss is flat there."
-                )
-            if news and self._speaks:
-                say(f"the gradients are right again. {summary(report)}")
+            self._remark_on_pass(report, new_cuts, cleared=news)
         elif new_reason:
             self.warn(str(report))
 
-    def _track(self, report: Report, blind: bool) -> bool:
-        """Whether the alerts should hear: a new or changed fault, a cleared one, or a guard gone blind."""
-        said = self._said
-        if report.verdict == "inconclusive":
-            before, self._last_reason = said.inconclusive_run, report.reason
-            said.inconclusive_run = max(before + 1, BLIND_AFTER if blind else 0)
-            return before < BLIND_AFTER <= said.inconclusive_run
-        said.inconclusive_run = 0
-        if report.verdict == "fail":
-            news = said.is_news(report)
-            said.fault, said.broken = _places(report), said.broken | set(report.broken)
-            return news
-        said.broken -= set(report.checked)  # a pass of other tensors clears nothing
-        cleared = said.fault is not None and not said.broken
-        said.fault = None if cleared else said.fault
-        return cleared
+    def _remark_on_pass(self, report: Report, new_cuts: list[Cut], *, cleared: bool) -> None:
+        for cut in new_cuts:
+            self.warn(
+                f"a cut in {describe_cut(cut)}. If it is deliberate: "
+                f'GradGuard(allow=["{os.path.basename(cut.location)}"])'
+            )
+        if not report.checked and self._said.first_time("no gradient"):
+            self.warn(
+                f"no sampled parameter had a gradient at step {report.step}, and none was due: the loss is flat there."
+            )
+        if cleared and self._speaks:
+            say(f"the gradients are right again. {summary(report)}")
 
     def _log(self, report: Report, coverage: float, overhead: float, *, as_text: bool) -> None:
         for logger in self._trainer.loggers:

@@ -1,6 +1,5 @@
 """Run a LightningModule's ``training_step`` again, with its logging and its optimizers disconnected."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +11,6 @@ from gradguard.callbacks import _lightning
 from gradguard.callbacks.shadows import Shadows
 from gradguard.errors import WAYS_OUT, Abort
 from gradguard.replay.context import current
-from gradguard.step.reach import reach
 from gradguard.step.step import Start
 
 _MODULES = _lightning.classes("LightningModule")
@@ -100,30 +98,3 @@ def _pretend_to_step(optimizer: Any, original: Any, closure: Callable[[], Any] |
     result = closure() if closure else None
     current().standins.advance(parameter for group in optimizer.param_groups for parameter in group["params"])
     return result
-
-
-def smaller(value: Any, size: int, keep: int) -> Any:
-    """The first ``keep`` of the ``size`` examples in a batch."""
-    if isinstance(value, Tensor):
-        return value[:keep] if value.dim() and len(value) == size else value
-    if isinstance(value, list | tuple):
-        if len(value) == size and all(isinstance(item, str) for item in value):
-            return value[:keep]
-        items = [smaller(item, size, keep) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, Mapping):
-        part: Any = copy.copy(value)
-        for key, item in value.items():
-            part[key] = smaller(item, size, keep)
-        return part
-    if hasattr(value, "__dataclass_fields__"):
-        part = copy.copy(value)
-        for name in value.__dataclass_fields__:
-            object.__setattr__(part, name, smaller(getattr(value, name), size, keep))
-        return part
-    return value
-
-
-def batch_size(batch: Any) -> int:
-    tensors = reach([("batch", batch)], lambda value: False).tensors
-    return next((len(tensor) for tensor in tensors if tensor.dim()), 0)

@@ -4,7 +4,7 @@ from typing import Any
 
 from gradguard.callbacks.coverage import Coverage
 from gradguard.callbacks.options import Options
-from gradguard.callbacks.reporter import Said
+from gradguard.callbacks.said import Said
 from gradguard.callbacks.schedule import Schedule
 
 FORMAT_VERSION = 1

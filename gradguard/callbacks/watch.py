@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradguard.callbacks.checker import Attempt, Checker
-from gradguard.callbacks.reporter import Said
+from gradguard.callbacks.said import Said
 from gradguard.check import nonfinite_loss
 from gradguard.diagnosis.nonfinite import nonfinite_names
 from gradguard.report import Report

@@ -8,12 +8,14 @@ from statistics import median
 from gradguard.diagnosis.culprits import Blame, blame_leaks, blame_precision
 from gradguard.diagnosis.cuts import CutMeter
 from gradguard.diagnosis.hooks import blame_parameter_hooks
+from gradguard.diagnosis.linearity import interrogate
 from gradguard.diagnosis.run_faults import blame_run
-from gradguard.diagnosis.symptoms import Symptom, interrogate, kind_of, symptom_of
+from gradguard.diagnosis.symptoms import Symptom, kind_of, symptom_of
 from gradguard.errors import Abort
 from gradguard.probes.gaps import Gap
 from gradguard.report import Cut, Report, Site, Workings
-from gradguard.verdict.case import TOLERANCE, Case, Findings
+from gradguard.verdict.case import Case, Findings
+from gradguard.verdict.standards import TOLERANCE
 
 
 def diagnose(case: Case, findings: Findings) -> Report:

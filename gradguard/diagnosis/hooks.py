@@ -7,7 +7,8 @@ from gradguard.probes.gaps import Gap, exact_gaps
 from gradguard.replay.sites import definition
 from gradguard.report import Site
 from gradguard.step.peers import Peers
-from gradguard.verdict.case import TOLERANCE, Case
+from gradguard.verdict.case import Case
+from gradguard.verdict.standards import TOLERANCE
 
 
 def blame_parameter_hooks(case: Case, blame: Blame) -> dict[str, Gap]:

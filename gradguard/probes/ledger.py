@@ -20,7 +20,7 @@ from gradguard.errors import Abort
 from gradguard.probes.directions import Direction, Noise, RandomPart
 from gradguard.probes.gauges import Gauge, Points, Reading, differentiate
 from gradguard.probes.graph import Call, Edge, Graph, Sighting, is_dense, parameter_of, results_of
-from gradguard.replay.branches import HUGE
+from gradguard.replay.always_held import HUGE
 from gradguard.replay.context import current
 from gradguard.replay.cuts import writes_first_argument
 from gradguard.replay.plan import Observer, Plan

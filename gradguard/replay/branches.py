@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradguard import _torch
 from gradguard.tensors import map_tensors
 
 SHARES_TIES = torch.__version__ >= "2.14"
@@ -149,22 +148,6 @@ def _pooling(dims: int) -> Rule:
     return Rule(lambda result, *args: result[1].clone(), repeat, from_result=True)
 
 
-def _embedding_rows(
-    result: Tensor, weight: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
-) -> Tensor | None:
-    return result.clone() if by_frequency else weight[padding].clone() if padding >= 0 else None
-
-
-def _embedding(
-    rows: Tensor, weight: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
-) -> Tensor:
-    """PyTorch gives the padding row no gradient, and may divide each row's by its frequency: so must we."""
-    found = weight[ids]
-    if by_frequency:
-        found = rows + (found - rows) / ids.flatten().bincount()[ids].unsqueeze(-1)
-    return torch.where((ids == padding).unsqueeze(-1), rows, found)
-
-
 _POSITIVE: dict[str, Callable[..., Any]] = {
     "relu": lambda on, x: torch.where(on, x, 0),
     "leaky_relu": lambda on, x, slope=0.01: torch.where(on, x, x * slope),
@@ -234,48 +217,3 @@ BRANCHES: dict[str, Rule] = {
         Rule(lambda grad, x, size: x.abs() > size, lambda on, grad, *rest: torch.where(on, grad, 0)),
     ),
 }
-
-HUGE = 1e8
-"""An additive mask of this size swallows what it is added to."""
-
-
-def _swallowed(result: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor] | None:
-    if result.is_complex() or result.dim() < 2:
-        return None
-    where = result.isfinite() & (result < -min(HUGE, torch.finfo(result.dtype).max / 2))
-    return (where, result[where]) if where.any() else None
-
-
-MASKING = Rule(
-    _swallowed,
-    lambda then, a, b, alpha=1: (total := torch.add(a, b, alpha=alpha)).masked_scatter(
-        then[0], then[1].to(total.dtype)
-    ),
-    from_result=True,
-)
-
-_DRAWN = (
-    "rand randn randint rand_like randn_like randint_like randperm normal uniform exponential cauchy log_normal "
-    "geometric random multinomial poisson binomial _sample_dirichlet"
-)
-
-ALWAYS_HELD: dict[str, Rule] = {
-    **dict.fromkeys(_DRAWN.split(), CONSTANT),
-    "bernoulli": Rule(
-        lambda result, *args, **kwargs: result.to(torch.bool, copy=True),
-        lambda mask, x, *args, **kwargs: mask.to(x.dtype, copy=True),
-        from_result=True,
-    ),
-    "native_dropout": Rule(
-        lambda result, x, p, train: result[1].clone() if train is not False and p < 1 else None,
-        lambda mask, x, p, train: (x * mask / (1 - p), mask.clone()),
-        from_result=True,
-    ),
-    "_standard_gamma": Rule(
-        lambda result, shape, *rest, **kwargs: (result.clone(), shape.clone()),
-        lambda then, shape, *rest, **kwargs: then[0] + _torch.gamma_slope(then[1], then[0]) * (shape - then[1]),
-        from_result=True,
-    ),
-    "embedding": Rule(_embedding_rows, _embedding, from_result=True),
-}
-"""Random draws, which differ between dtypes for one seed, and gradients that PyTorch defines its own way."""

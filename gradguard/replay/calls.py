@@ -18,8 +18,8 @@ from gradguard.replay.context import Context
 from gradguard.replay.cuts import Cuts, writes_first_argument
 from gradguard.replay.islands import Bridge, Island
 from gradguard.replay.recording import KernelCall
+from gradguard.replay.shards import GatherShards
 from gradguard.replay.sites import definition
-from gradguard.replay.standins import GatherShards
 from gradguard.report import Site
 from gradguard.step.generators import GlobalGenerators
 from gradguard.step.snapshot import LARGE

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from gradguard import _torch
-from gradguard.replay.carrier import Carrier
+from gradguard.replay.carry.carrier import Carrier
 from gradguard.replay.headroom import Headroom
 from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Plan

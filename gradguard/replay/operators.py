@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.replay.branches import CONSTANT, MASKING, Rule
+from gradguard.replay.always_held import MASKING
+from gradguard.replay.branches import CONSTANT, Rule
 from gradguard.replay.context import Context
 from gradguard.replay.formats import Imitation
 from gradguard.replay.standins import name_of

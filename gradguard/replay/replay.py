@@ -17,7 +17,7 @@ from gradguard import _torch
 from gradguard.errors import Abort, Inconclusive, is_out_of_memory
 from gradguard.progress import Progress
 from gradguard.replay.calls import CallMode
-from gradguard.replay.carrier import Carrier
+from gradguard.replay.carry.carrier import Carrier
 from gradguard.replay.context import Context, running
 from gradguard.replay.cuts import drop_written_aliases
 from gradguard.replay.headroom import Headroom

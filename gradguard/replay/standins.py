@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradguard import _torch
@@ -129,24 +127,3 @@ class StandIns:
 def name_of(leaf: Tensor) -> str | None:
     source = getattr(leaf, "_gradguard_source", None)
     return None if source is None else str(source.name)
-
-
-class GatherShards(torch.autograd.Function):
-    """Assemble one sharded weight for the operation that is about to use it."""
-
-    @staticmethod
-    def forward(ctx: Any, shard: Tensor, rows: int) -> Tensor:
-        ranks = dist.get_world_size()
-        ctx.held, ctx.chunk = len(shard), -(-rows // ranks)
-        padded = shard.new_zeros(ctx.chunk, *shard.shape[1:])
-        padded[: len(shard)] = shard
-        parts = [torch.empty_like(padded) for _ in range(ranks)]
-        dist.all_gather(parts, padded)
-        return torch.cat(parts)[:rows].clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        total = grad.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        first = dist.get_rank() * ctx.chunk
-        return total[first : first + ctx.held].clone(), None

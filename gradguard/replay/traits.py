@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.replay.branches import ALWAYS_HELD, BRANCHES, Rule
+from gradguard.replay.always_held import ALWAYS_HELD
+from gradguard.replay.branches import BRANCHES, Rule
 from gradguard.tensors import tensors_in
 
 _BATCH_NORMS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})

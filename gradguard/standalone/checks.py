@@ -16,7 +16,8 @@ from gradguard.standalone.function_step import FunctionStep, Parameters, as_step
 from gradguard.standalone.validation import require_callable, require_differentiable, require_scalar_loss
 from gradguard.step.step import Step
 from gradguard.verdict.allow import Allowances, AllowEntry
-from gradguard.verdict.case import Memory, Policy
+from gradguard.verdict.case import Policy
+from gradguard.verdict.memory import Memory
 
 
 @torch.inference_mode(False)

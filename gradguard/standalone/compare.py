@@ -17,7 +17,7 @@ from gradguard.standalone.function_step import FunctionStep
 from gradguard.standalone.validation import require_callable
 from gradguard.step.peers import Peers
 from gradguard.tensors import EPSILON, widest_dtype
-from gradguard.verdict.case import TARGET_16_BIT
+from gradguard.verdict.standards import TARGET_16_BIT
 
 MARGIN = 8
 """Another order of operations may err this many times as much as the reference does."""

@@ -14,10 +14,10 @@ from gradguard.replay.recording import Recording
 from gradguard.replay.replay import ReplayError
 from gradguard.report import Site
 from gradguard.tensors import EPSILON, widest_dtype
-from gradguard.verdict.audit import combine
+from gradguard.verdict.agreement import agreement
 from gradguard.verdict.case import Case, Findings
 from gradguard.verdict.comparison import compare
-from gradguard.verdict.screen import agreement
+from gradguard.verdict.real_step import combine
 from gradguard.verdict.survey import survey
 
 DISPATCH = 1_000_000
@@ -37,10 +37,9 @@ def can_carry(case: Case) -> bool:
 
 def should_carry(case: Case) -> bool:
     record = case.memory.carrying
-    if not (record.vouched and can_carry(case) and (case.is_coarse or _pays(case.replay.recording))):
+    if record.pause or not (record.vouched and can_carry(case) and (case.is_coarse or _pays(case.replay.recording))):
         return False
-    known = all(name in record.vouched or not case.profile.norm[name] for name in case.names)
-    return known and not record.takes_a_pause()
+    return all(name in record.vouched or not case.profile.norm[name] for name in case.names)
 
 
 def check_carried(case: Case, held: frozenset[Site]) -> Findings | None:

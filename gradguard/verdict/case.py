@@ -3,8 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
-from weakref import WeakValueDictionary
+from typing import Literal
 
 from gradguard.probes.gaps import Gap
 from gradguard.probes.gauges import Gauge
@@ -13,22 +12,11 @@ from gradguard.probes.leaks import Balance
 from gradguard.probes.profile import Profile
 from gradguard.replay.plan import Plan
 from gradguard.replay.replay import Replay
-from gradguard.report import Cut, Site
+from gradguard.report import Site
 from gradguard.step.capture import Backprop, Gradients
 from gradguard.verdict.allow import Allowances
-
-TOLERANCE = 2e-3
-"""A gradient that is off by less than this share of its size is not called broken. As a distance it is half that."""
-TARGET = 1e-2
-"""A tensor counts as checked only if a fault of this size would have been seen."""
-TARGET_16_BIT = 0.3
-"""The same, for what only happens in a 16-bit format."""
-REGROWTH = 30
-"""Rounding noise varies by less than this factor from batch to batch."""
-
-
-def is_coarse(epsilon: float) -> bool:
-    return epsilon > 1e-5
+from gradguard.verdict.memory import Memory
+from gradguard.verdict.standards import is_coarse
 
 
 @dataclass(frozen=True)
@@ -38,64 +26,6 @@ class Policy:
     optimized: Collection[str] | None = None
     """The parameters for which getting no gradient at all is a fault. None means all."""
     exhaustive: bool = False
-
-
-@dataclass
-class Carrying:
-    """Whether carried differences have been shown to be enough for this model."""
-
-    vouched: set[str] = field(default_factory=set)
-    """Tensors that have had a gradient in a passing check since the last failure."""
-    _misses: int = 0
-    _pause: int = 0
-
-    def passed(self) -> None:
-        self._misses = 0
-
-    def missed(self, *, for_long: bool = False) -> None:
-        """Each miss in a row doubles the pause, so a step that cannot be carried wastes few attempts."""
-        self._misses += 6 if for_long else 1
-        self._pause = 2**self._misses // 2
-
-    def takes_a_pause(self) -> bool:
-        self._pause -= 1
-        return self._pause >= 0
-
-
-@dataclass
-class Memory:
-    """What earlier checks learnt about this model. It saves work, and no failure rests on it."""
-
-    cuts: dict[Site, tuple[Cut, Gap]] = field(default_factory=dict)
-    """Cuts that change the gradient, and so are held from the start."""
-    null: dict[str, float] = field(default_factory=dict)
-    """Tensors whose gradient was largely rounding, with its loudness at the time. Screens skip the quiet ones."""
-    rounding: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """How far rounding last moved each gradient, as a whole and in length, relative to its size."""
-    has_surrogates: bool = False
-    carrying: Carrying = field(default_factory=Carrying)
-    needs_backward: bool = False
-    """The step is coarse, so its first recording may as well include the backward pass."""
-    must_copy: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
-    """Large tensors and arrays that the step overwrites after reading them."""
-
-    def still_null(self, profile: Profile) -> set[str]:
-        quiet = [name for name in profile.gradients if name in self.null and profile.is_quiet(name)]
-        return {name for name in quiet if profile.loudness(name) <= REGROWTH * self.null[name]}
-
-    def learn(self, case: "Case", findings: "Findings") -> None:
-        coarse, profile = case.is_coarse, case.profile
-        self.needs_backward = coarse and not case.replay.keep_graph
-        if findings.broken:
-            self.carrying.vouched.clear()
-            return
-        self.carrying.vouched.update(name for name in case.names if profile.norm[name])
-        rough = [] if coarse else [name for name, distance in findings.distances.items() if distance > TOLERANCE / 20]
-        kept = self.still_null(profile)
-        self.null = {name: loudness for name, loudness in self.null.items() if name not in findings.resolution}
-        for name in {*findings.unexercised, *rough}:
-            if profile.norm[name] and not (name in kept and name in self.null):
-                self.null[name] = profile.loudness(name)
 
 
 @dataclass

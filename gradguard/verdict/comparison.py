@@ -7,7 +7,8 @@ from gradguard.probes.gaps import Gap, exact_gaps
 from gradguard.probes.profile import Profile
 from gradguard.probes.rounding import Rounding
 from gradguard.replay.plan import Plan
-from gradguard.verdict.case import TOLERANCE, Case
+from gradguard.verdict.case import Case
+from gradguard.verdict.standards import TOLERANCE
 
 CLOSE_IN_16_BITS = 0.04
 """A 16-bit gradient this close to the reference needs no measurement of its rounding."""

@@ -8,10 +8,12 @@ from gradguard.probes.ledger import Ledger
 from gradguard.probes.profile import Profile
 from gradguard.replay.recording import parameters_behind
 from gradguard.step.capture import Backprop, Gradients
+from gradguard.verdict.agreement import agreement
 from gradguard.verdict.audit import audit
 from gradguard.verdict.case import Case, Findings
-from gradguard.verdict.rule import measure_damage
-from gradguard.verdict.screen import MOST_UNRESOLVED_IF_RULE_IS_CHECKED, agreement, screen
+from gradguard.verdict.damage import measure_damage
+from gradguard.verdict.screen import screen
+from gradguard.verdict.standards import MOST_UNRESOLVED_IF_RULE_IS_CHECKED
 from gradguard.verdict.survey import survey
 
 

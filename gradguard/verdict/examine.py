@@ -3,12 +3,32 @@
 from gradguard.errors import WAYS_OUT, Inconclusive, TryAgain
 from gradguard.verdict.audit import audit
 from gradguard.verdict.carried import can_carry, check_carried, should_carry
-from gradguard.verdict.case import Case, Findings, is_coarse
+from gradguard.verdict.case import Case, Findings
 from gradguard.verdict.compiled import check_compiled
 from gradguard.verdict.screen import screen
+from gradguard.verdict.standards import is_coarse
+from gradguard.verdict.survey import AGREEMENT
 
 
 def examine(case: Case) -> Findings:
+    findings = _decide(case)
+    _remember(case, findings)
+    return findings
+
+
+def _remember(case: Case, findings: Findings) -> None:
+    memory, coarse = case.memory, case.is_coarse
+    memory.needs_backward = coarse and not case.replay.keep_graph
+    memory.carrying.pause = max(0, memory.carrying.pause - 1)
+    if findings.broken:
+        memory.carrying.vouched.clear()
+        return
+    memory.carrying.vouched.update(name for name in case.names if case.profile.norm[name])
+    rough = [] if coarse else [name for name, distance in findings.distances.items() if distance > AGREEMENT / 3]
+    memory.note_null(case.profile, findings.resolution, {*findings.unexercised, *rough})
+
+
+def _decide(case: Case) -> Findings:
     replay = case.replay
     if case.bit_exact:
         return _quickly(case) or audit(case)

@@ -11,7 +11,8 @@ from gradguard.probes.gauges import Gauge
 from gradguard.probes.profile import Profile
 from gradguard.progress import Progress
 from gradguard.tensors import real_entries, widest_dtype
-from gradguard.verdict.case import TOLERANCE, Case, Findings
+from gradguard.verdict.case import Case, Findings
+from gradguard.verdict.standards import TOLERANCE
 
 
 def wiggle_every_entry(case: Case, findings: Findings) -> Findings:

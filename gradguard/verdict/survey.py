@@ -8,7 +8,7 @@ from statistics import median
 from gradguard.probes.gaps import rms
 from gradguard.probes.gauges import Gauge, Points
 from gradguard.probes.profile import Profile, Scaling
-from gradguard.verdict.case import TARGET, TARGET_16_BIT, TOLERANCE, is_coarse
+from gradguard.verdict.standards import TARGET, TARGET_16_BIT, TOLERANCE, is_coarse
 
 AGREEMENT = 3e-4
 """A misfit below this along two directions needs no error bar."""

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.replay.attention import FUSED_ATTENTION
-from gradguard.replay.differences import GAIN, Call, differences_in
+from gradguard.replay.carry.attention import FUSED_ATTENTION
+from gradguard.replay.carry.differences import GAIN, Call, differences_in
 from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Shift
 from gradguard.replay.traits import traits_of
