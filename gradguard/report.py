@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gradguard.message import describe
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+GRAVITY: dict[Verdict, int] = {"pass": 0, "inconclusive": 1, "fail": 2}
 
 
 class Distance(NamedTuple):

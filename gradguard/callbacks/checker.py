@@ -1,22 +1,22 @@
 """Check one backward pass of a Lightning run, on every rank, and agree on the report."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from math import isfinite
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradguard import _torch
 from gradguard.callbacks import rerun
+from gradguard.callbacks.attempt import Attempt
 from gradguard.callbacks.batch_parts import batch_size, smaller
 from gradguard.callbacks.options import Options
 from gradguard.check import OutOfMemory, check, check_nonfinite, explain, nonfinite_loss
 from gradguard.diagnosis.nonfinite import nonfinite_names
 from gradguard.errors import Inconclusive, TryAgain
-from gradguard.report import Report
+from gradguard.report import GRAVITY, Report
 from gradguard.step.capture import Backprop
 from gradguard.step.peers import Peers, Ranks, gather_from_ranks
 from gradguard.step.step import Start, Step
@@ -24,18 +24,6 @@ from gradguard.verdict.case import Policy
 from gradguard.verdict.memory import Memory
 
 MOST_HALVINGS = 4
-
-
-@dataclass
-class Attempt:
-    """A real step, and one of its backward passes."""
-
-    arguments: tuple[Any, ...]
-    start: Start | Exception | None = None
-    """An exception if the state could not be saved."""
-    ordinal: int = 0
-    loss: Tensor | None = None
-    scale: float = 1.0
 
 
 class Checker:
@@ -65,15 +53,7 @@ class Checker:
             names = list(subject.gradients)
             if (loss_fn := self._options.loss_fn) is not None:
                 return self._check_supplied(attempt.arguments[0], loss_fn, names, policy, peers, seed)
-            assert attempt.start is not None
-            step, bad = (
-                self._step(attempt.start, attempt.arguments, attempt.ordinal, peers),
-                nonfinite_names(subject.gradients),
-            )
-            if bad and isfinite(subject.loss) and updates_in_backward(self._module):  # the watch never gets to see it
-                return check_nonfinite(step, bad, subject.scale, len(names))
-            _require_checkable(subject, bad)
-            return check(step, subject, policy, self.memory, seed)
+            return self._check_real(attempt, subject, policy, peers, seed)
         except TryAgain as again:
             return again.with_traceback(None)
         except Exception as error:
@@ -85,6 +65,17 @@ class Checker:
         if self.ran_out_of_memory and names and attempt.ordinal == 0:
             return self._check_part(attempt.arguments, names, policy, seed)
         return Report("inconclusive", reason=reason)
+
+    def _check_real(self, attempt: Attempt, subject: Backprop, policy: Policy, peers: Peers, seed: int) -> Report:
+        assert isinstance(attempt.start, Start)
+        step, bad = (
+            self._step(attempt.start, attempt.arguments, attempt.ordinal, peers),
+            nonfinite_names(subject.gradients),
+        )
+        if bad and isfinite(subject.loss) and updates_in_backward(self._module):  # the watch never gets to see it
+            return check_nonfinite(step, bad, subject.scale, len(subject.gradients))
+        _require_checkable(subject, bad)
+        return check(step, subject, policy, self.memory, seed)
 
     def _check_supplied(
         self, batch: Any, loss_fn: Any, names: list[str], policy: Policy, peers: Peers, seed: int
@@ -135,20 +126,7 @@ class Checker:
         """One rank's failure is everyone's. So is one rank's doubt."""
         if not self.distributed:
             return local
-        ranked = list(enumerate(gather_from_ranks(local)))
-
-        def gravity(item: tuple[int, Report | TryAgain]) -> tuple[int, bool, float]:
-            report = item[1]
-            if isinstance(report, TryAgain):
-                return 2, False, 0.0
-            first_hand = bool(report.culprits) if report.broken else "another rank" not in report.reason
-            return (
-                {"fail": 3, "inconclusive": 1, "pass": 0}[report.verdict],
-                first_hand,
-                report.distance if report else 0.0,
-            )
-
-        rank, report = max(ranked, key=gravity)
+        rank, report = max(enumerate(gather_from_ranks(local)), key=lambda item: _precedence(item[1]))
         return replace(report, rank=rank) if isinstance(report, Report) and not report else report
 
     def _peers(self) -> Peers:
@@ -163,6 +141,13 @@ class Checker:
         }
         run = partial(rerun.training_loss, self._trainer, self._module, arguments, ordinal)
         return Step(start, run, parameters, self._trainer.precision_plugin.train_step_context, peers)
+
+
+def _precedence(result: Report | TryAgain) -> tuple[float, bool, float]:
+    if isinstance(result, TryAgain):
+        return GRAVITY["fail"] - 0.5, False, 0.0
+    first_hand = bool(result.culprits) if result.broken else "another rank" not in result.reason
+    return GRAVITY[result.verdict], first_hand, result.distance if result else 0.0
 
 
 def _require_checkable(backprop: Backprop, nonfinite: list[str]) -> None:

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradguard import _torch
 from gradguard.replay.headroom import available_bytes
 from gradguard.report import Report
+from gradguard.tensors import to_floats
 
 
 class Coverage:
@@ -41,9 +43,12 @@ class Coverage:
             self._sampled_at.update(dict.fromkeys(sampled, self._turn))
             self.covered.update(report.checked)
 
-    def dormant(self, eligible: Collection[str]) -> list[str]:
-        """Tensors that no check has covered, and that have never been seen with a gradient."""
-        return [name for name in eligible if name not in self.covered and name not in self._woken]
+    def stirring(self, eligible: Mapping[str, Tensor]) -> list[str]:
+        """Tensors that no check has covered, and that have a gradient for the first time."""
+        dormant = [name for name in eligible if name not in self.covered and name not in self._woken]
+        values = {name: _torch.local_values(g) for name in dormant if (g := eligible[name].grad) is not None}
+        sizes = to_floats(_torch.each_norm(list(values.values()))) if values else []
+        return [name for name, size in zip(values, sizes, strict=True) if size > 0]
 
     def wake(self, names: Collection[str]) -> None:
         self._woken.update(names)

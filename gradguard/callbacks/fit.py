@@ -5,15 +5,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from math import isclose, isfinite
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradguard import _torch
 from gradguard.callbacks import _lightning, rerun
-from gradguard.callbacks.checker import Attempt, Checker
+from gradguard.callbacks.attempt import Attempt
+from gradguard.callbacks.checker import Checker
 from gradguard.callbacks.clock import Clock
 from gradguard.callbacks.coverage import spare_bytes
 from gradguard.callbacks.options import Options
@@ -23,13 +22,11 @@ from gradguard.callbacks.shadows import Shadows
 from gradguard.callbacks.state import State
 from gradguard.callbacks.support import unsupported
 from gradguard.callbacks.watch import Watch
-from gradguard.errors import Inconclusive, TryAgain
-from gradguard.message import count
+from gradguard.errors import TryAgain
 from gradguard.report import Report
 from gradguard.step.capture import Backprop, Capture
 from gradguard.step.peers import gather_from_ranks
 from gradguard.step.step import Start
-from gradguard.tensors import to_floats
 
 MOST_POSTPONED = 20
 """Batches in a row that may put off a due check before it counts as inconclusive."""
@@ -150,18 +147,10 @@ class Fit:
             self._settle(self._coverage.noting_shortage(report, len(sample), len(eligible)), attempt)
 
     def _backprop(self, capture: Capture, attempt: Attempt, scaled: Tensor) -> Backprop:
-        if attempt.loss is None or attempt.loss.numel() != 1:
-            raise Inconclusive("the loss has more than one element. Reduce it to a scalar before backward.")
-        scaler, loss = self._scaler(), float(attempt.loss)
+        scaler = self._scaler()
         accumulated = self._trainer.accumulate_grad_batches if self._module.automatic_optimization else 1
         attempt.scale = (scaler.get_scale() if scaler else 1.0) / accumulated
-        given, form = float(scaled.detach()), torch.finfo(scaled.dtype)
-        as_expected = isclose(given, loss * attempt.scale, rel_tol=4 * form.eps, abs_tol=form.tiny)
-        if isfinite(given) and isfinite(loss) and not as_expected:
-            raise Inconclusive(
-                "a hook changes the loss between training_step and backward. Make that change in training_step."
-            )
-        return self._selection.answerable(capture.result(loss, attempt.scale), self._parameters)
+        return self._selection.answerable(capture.result(attempt.loss_behind(scaled), attempt.scale), self._parameters)
 
     def _postponing(self, result: Report | TryAgain) -> Report | None:
         if isinstance(result, TryAgain) and self._postponed < MOST_POSTPONED:
@@ -182,11 +171,7 @@ class Fit:
 
     def _look_for_new_gradients(self) -> None:
         """A zero-initialised branch or a late loss term is checked soon after it starts to get a gradient."""
-        eligible = self._eligible()
-        gradients = {name: g for name in self._coverage.dormant(eligible) if (g := eligible[name].grad) is not None}
-        values = [_torch.local_values(gradient) for gradient in gradients.values()]
-        sizes = to_floats(_torch.each_norm(values)) if values else []
-        awake = [name for name, size in zip(gradients, sizes, strict=True) if size > 0]
+        awake = self._coverage.stirring(self._eligible())
         if self._checker.distributed:
             awake = sorted(set().union(*gather_from_ranks(awake)))
         self._coverage.wake(awake)
@@ -195,12 +180,7 @@ class Fit:
 
     def _warn_of_strays(self, optimized: set[str]) -> None:
         strays = [name for name, p in self._parameters.items() if p.grad is not None and name not in optimized]
-        if strays := self._outcomes.reporter.unsaid("stray", strays):
-            listed = ", ".join(strays[:5]) + (", ..." if len(strays) > 5 else "")
-            self._outcomes.reporter.warn(
-                f"a gradient is computed for {count(len(strays), 'parameter')} that no optimizer holds: {listed}. "
-                "Add them in configure_optimizers, or set requires_grad=False."
-            )
+        self._outcomes.reporter.warn_of_strays(strays)
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Lightning runs the forward and the backward inside the optimizer's step, through its closure."""

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.callbacks.checker import Attempt, updates_in_backward
+from gradguard.callbacks.attempt import Attempt
+from gradguard.callbacks.checker import updates_in_backward
 from gradguard.callbacks.options import Options
 from gradguard.callbacks.reporter import Reporter
 from gradguard.callbacks.said import Said

@@ -12,7 +12,7 @@ from typing import Any
 from gradguard.callbacks import _lightning
 from gradguard.callbacks.said import Said
 from gradguard.errors import GradGuardWarning
-from gradguard.message import count, describe_cut, summary
+from gradguard.message import MOST_LISTED, count, describe_cut, summary
 from gradguard.outputs.alerts import Alert, send_alerts
 from gradguard.outputs.dashboard import Board, scalars
 from gradguard.progress import above_progress_bars, say
@@ -28,8 +28,13 @@ class Reporter:
         self._this_fit: Counter[str] = Counter()
         self._last_reason, self._introduced = "", False
 
-    def unsaid(self, topic: str, names: list[str]) -> list[str]:
-        return [name for name in names if self._said.first_time(f"{topic} {name}")]
+    def warn_of_strays(self, names: list[str]) -> None:
+        if strays := [name for name in names if self._said.first_time(f"stray {name}")]:
+            listed = ", ".join(strays[:MOST_LISTED]) + (", ..." if len(strays) > MOST_LISTED else "")
+            self.warn(
+                f"a gradient is computed for {count(len(strays), 'parameter')} that no optimizer holds: {listed}. "
+                "Add them in configure_optimizers, or set requires_grad=False."
+            )
 
     def warn(self, text: str) -> None:
         if self._speaks:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from gradguard.callbacks import _lightning
+from gradguard.callbacks.selection import parameters_of
 from gradguard.callbacks.shadows import Shadows
 from gradguard.errors import WAYS_OUT, Abort
 from gradguard.replay.context import current
@@ -96,5 +97,5 @@ def disconnected(trainer: Any, module: Any) -> Iterator[Shadows]:
 
 def _pretend_to_step(optimizer: Any, original: Any, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
     result = closure() if closure else None
-    current().standins.advance(parameter for group in optimizer.param_groups for parameter in group["params"])
+    current().standins.advance(parameters_of([optimizer]))
     return result

@@ -11,7 +11,7 @@ from gradguard.callbacks import _lightning
 from gradguard.callbacks.guard import GradGuard
 from gradguard.callbacks.shadows import Shadows
 from gradguard.outputs.evidence import Evidence, read_evidence
-from gradguard.report import Report
+from gradguard.report import GRAVITY, Report
 from gradguard.step.generators import GlobalGenerators
 from gradguard.tensors import overwrite
 
@@ -50,12 +50,8 @@ def recheck(folder: str | os.PathLike[str], module: Any, **options: Any) -> Repo
         for name, tensor in _named_tensors(module).items():
             if name in own:
                 tensor.data, tensor.grad = own[name], None
-    reports = sorted(guard.reports, key=lambda report: ("fail", "inconclusive", "pass").index(report.verdict))
-    return (
-        reports[0]
-        if reports
-        else Report("inconclusive", reason="the step made no backward pass that could be checked.")
-    )
+    nothing = Report("inconclusive", reason="the step made no backward pass that could be checked.")
+    return max(guard.reports, key=lambda report: GRAVITY[report.verdict], default=nothing)
 
 
 def _named_tensors(module: Any) -> dict[str, Tensor]:

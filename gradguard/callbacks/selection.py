@@ -40,12 +40,12 @@ class Selection:
 
     def before_update(self, optimizer: Any) -> None:
         if not self._module.automatic_optimization:
-            for parameter in _parameters_of([optimizer]):
+            for parameter in parameters_of([optimizer]):
                 missing = parameter.requires_grad and parameter.grad is None
                 (self._left_out.add if missing else self._left_out.discard)(id(parameter))
 
     def optimized(self, parameters: Mapping[str, Tensor]) -> set[str]:
-        known = {id(parameter) for parameter in _parameters_of(self._trainer.optimizers)}
+        known = {id(parameter) for parameter in parameters_of(self._trainer.optimizers)}
         return {name for name, p in parameters.items() if id(p) in known or _torch.post_accumulate_hooks(p)}
 
     def answerable(self, backprop: Backprop, parameters: Mapping[str, Tensor]) -> Backprop:
@@ -56,5 +56,5 @@ class Selection:
         return replace(backprop, gradients={n: g for n, g in backprop.gradients.items() if g is not None or n in due})
 
 
-def _parameters_of(optimizers: list[Any]) -> list[Tensor]:
+def parameters_of(optimizers: list[Any]) -> list[Tensor]:
     return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]

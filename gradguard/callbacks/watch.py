@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradguard.callbacks.checker import Attempt, Checker
+from gradguard.callbacks.attempt import Attempt
+from gradguard.callbacks.checker import Checker
 from gradguard.callbacks.said import Said
+from gradguard.callbacks.selection import parameters_of
 from gradguard.check import nonfinite_loss
 from gradguard.diagnosis.nonfinite import nonfinite_names
 from gradguard.report import Report
@@ -49,7 +51,7 @@ class Watch:
     ) -> tuple[Report, Attempt] | None:
         names: list[str] = []
         if self._suspect is not None:
-            stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+            stepped = set(map(id, parameters_of([optimizer])))
             names = _nonfinite({name: p for name, p in parameters.items() if id(p) in stepped})
         if not (add_over_ranks([len(names)], self._device)[0] if self._checker.distributed else names):
             if self._suspect is not None and not _nonfinite(parameters):

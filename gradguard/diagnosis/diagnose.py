@@ -1,8 +1,6 @@
 """Turn findings into a report."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 from gradguard.diagnosis.culprits import Blame, blame_leaks, blame_precision
@@ -17,40 +15,58 @@ from gradguard.report import Cut, Report, Site, Workings
 from gradguard.verdict.case import Case, Findings
 from gradguard.verdict.standards import TOLERANCE
 
+MOST_INTERROGATED = 2
+"""Culprits whose backward is also tried for linearity, at a replay each."""
+
+
+@dataclass
+class _Diagnosis:
+    broken: dict[str, Gap]
+    blame: Blame = field(default_factory=Blame)
+    symptom: Symptom = field(default_factory=lambda: Symptom(""))
+    cuts: list[Cut] = field(default_factory=list)
+
 
 def diagnose(case: Case, findings: Findings) -> Report:
-    blame, symptom, broken = Blame(), Symptom(""), dict(findings.broken)
-    meter, cuts, trouble = CutMeter(case, findings), list[tuple[Cut, Gap]](), list[str]()
-    if broken:
-        worst = _worst(broken)
-        symptom = Symptom(kind_of(broken[worst]))
-        with _not_hiding_the_failure(trouble):
-            blame = _blame(case, findings)
-            symptom = symptom_of(case, findings, worst)
-            cuts = meter.cuts()
-            for call in list(blame.culprits.values())[:2]:
-                if call and call.is_custom and findings.balance and case.replay.peers.size == 1:
-                    blame.notes += interrogate(case, findings.balance.ledger.graph.calls, call)
-    else:
-        cuts = meter.cuts()
-        starved = meter.starved()
-        for cut, gap in cuts:
-            if case.policy.cuts_fail or set(starved) & set(cut.parameters):
-                blame.add([Site(cut.module, cut.operation, cut.location)], could_be_meant=True)
-            if case.policy.cuts_fail:
-                broken |= {
-                    name: replace(gap, spread=gap.size) for name in cut.parameters if name in case.backprop.gradients
-                }
-                symptom = Symptom(
-                    symptom.text or f'a cut removes about {cut.share:.0%} of the gradient, and cuts="fail"'
-                )
-        if starved:
-            broken |= dict.fromkeys(starved, Gap(1.0, 0.0, 1.0, 0.0))
-            symptom = Symptom("missing: the loss depends on the parameter, but a cut leaves it no gradient")
-    by_hooks = blame_parameter_hooks(case, blame)
-    if by_hooks and not broken:
-        symptom = Symptom(kind_of(by_hooks[_worst(by_hooks)]))
-    return _report(case, findings, by_hooks | broken, blame, symptom, [cut for cut, _ in cuts], trouble)
+    found = _explain_failure(case, findings) if findings.broken else _judge_cuts(case, findings)
+    by_hooks = blame_parameter_hooks(case, found.blame)
+    if by_hooks and not found.broken:
+        found.symptom = Symptom(kind_of(by_hooks[_worst(by_hooks)]))
+    return _report(case, findings, replace(found, broken=by_hooks | found.broken))
+
+
+def _explain_failure(case: Case, findings: Findings) -> _Diagnosis:
+    worst = _worst(findings.broken)
+    found = _Diagnosis(findings.broken, symptom=Symptom(kind_of(findings.broken[worst])))
+    try:
+        found.blame = _blame(case, findings)
+        found.symptom = symptom_of(case, findings, worst)
+        found.cuts = [cut for cut, _ in CutMeter(case, findings).cuts()]
+        for call in list(found.blame.culprits.values())[:MOST_INTERROGATED]:
+            if call and call.is_custom and findings.balance and case.replay.peers.size == 1:
+                found.blame.notes += interrogate(case, findings.balance.ledger.graph.calls, call)
+    except (Exception, Abort) as error:  # trouble here must not hide the failure
+        found.blame.notes.append(f"The diagnosis was cut short ({type(error).__name__}: {error}).")
+    return found
+
+
+def _judge_cuts(case: Case, findings: Findings) -> _Diagnosis:
+    """Backprop is right but for its cuts. One fails if the user says so, or if it leaves a parameter nothing."""
+    meter = CutMeter(case, findings)
+    measured, starved = meter.cuts(), meter.starved()
+    found = _Diagnosis({}, cuts=[cut for cut, _ in measured])
+    for cut, gap in measured:
+        if case.policy.cuts_fail or set(starved) & set(cut.parameters):
+            found.blame.add([Site(cut.module, cut.operation, cut.location)], could_be_meant=True)
+        if case.policy.cuts_fail:
+            sampled = [name for name in cut.parameters if name in case.backprop.gradients]
+            found.broken |= dict.fromkeys(sampled, replace(gap, spread=gap.size))
+    if starved:
+        found.broken |= dict.fromkeys(starved, Gap(1.0, 0.0, 1.0, 0.0))
+        found.symptom = Symptom("missing: the loss depends on the parameter, but a cut leaves it no gradient")
+    elif found.cuts and case.policy.cuts_fail:
+        found.symptom = Symptom(f'a cut removes about {found.cuts[0].share:.0%} of the gradient, and cuts="fail"')
+    return found
 
 
 def _worst(gaps: dict[str, Gap]) -> str:
@@ -65,23 +81,8 @@ def _blame(case: Case, findings: Findings) -> Blame:
     return blame_leaks(case, findings.balance)
 
 
-@contextmanager
-def _not_hiding_the_failure(trouble: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, Abort) as error:
-        trouble.append(f"The diagnosis was cut short ({type(error).__name__}: {error}).")
-
-
-def _report(
-    case: Case,
-    findings: Findings,
-    broken: dict[str, Gap],
-    blame: Blame,
-    symptom: Symptom,
-    cuts: list[Cut],
-    trouble: list[str],
-) -> Report:
+def _report(case: Case, findings: Findings, found: _Diagnosis) -> Report:
+    broken, blame, symptom = found.broken, found.blame, found.symptom
     distances = {name: broken[name].distance for name in sorted(broken, key=lambda n: -broken[n].distance.distance)}
     distance, error_bar = next(iter(distances.values()), (findings.distance, findings.error_bar))
     checked = [name for name in case.names if name in findings.resolution or name in broken]
@@ -107,7 +108,7 @@ def _report(
         broken=distances,
         culprits=tuple(blame.culprits),
         candidates=tuple(blame.candidates),
-        cuts=tuple(cuts),
-        notes=(*findings.notes, *blame.notes, *trouble),
+        cuts=tuple(found.cuts),
+        notes=(*findings.notes, *blame.notes),
         _workings=Workings(tuple(blame.allow), each, blame.imbalances, symptom.entries, len(case.names), threshold),
     )

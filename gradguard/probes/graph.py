@@ -15,7 +15,7 @@ from gradguard.replay.calls import SET_DATA, hook_site
 from gradguard.replay.context import Context, current
 from gradguard.replay.cuts import writes_first_argument
 from gradguard.replay.plan import Observer
-from gradguard.replay.sites import definition, is_custom
+from gradguard.replay.sites import BUILT_IN, definition, is_custom
 from gradguard.replay.standins import name_of
 from gradguard.report import Site
 from gradguard.tensors import EPSILON, same_bits, storage_address, tensors_in
@@ -116,7 +116,7 @@ class Graph(Observer):
         name = getattr(
             getattr(function, "__self__", None) if function.__name__ == "__get__" else function, "__name__", ""
         )
-        here = context.locator.here(f"the built-in backward of {name}")
+        here = context.locator.here(f"{BUILT_IN} {name}")
         site = context.locator.function_site(function) if is_custom(function) else here
         return Call(site, here.location, function, _torch.next_node_number())
 

@@ -34,7 +34,7 @@ class Profile:
         local = dict(zip(present, norms(present.values()), strict=True))
         squares = peers.sum([local.get(name, 0.0) ** 2 for name in names])
         self.norm = {name: square**0.5 for name, square in zip(names, squares, strict=True)}
-        self.count, self.size = replay.weight_sizes(names)
+        self.count, self.size = replay.weight_sizes.of(names, peers)
         entries = [self.norm[name] / self.count[name] ** 0.5 for name in names if self.norm[name] > 0]
         self._typical = median(entries) if entries else 0.0
         self._largest = max(self.norm.values(), default=0.0)  # in case most gradients are noise

@@ -1,9 +1,8 @@
 """The state that the parts of one replay share."""
 
-from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
-
-import torch
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import InitVar, dataclass, field, replace
+from typing import Any
 
 from gradguard import _torch
 from gradguard.replay.carry.carrier import Carrier
@@ -12,9 +11,11 @@ from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Plan
 from gradguard.replay.recording import KernelCall, Recording
 from gradguard.replay.sites import Locator
+from gradguard.replay.sources import Source
 from gradguard.replay.standins import StandIns
 from gradguard.replay.tape import Cursor
 from gradguard.step.peers import Peers
+from gradguard.step.step import Step
 
 
 @dataclass
@@ -25,13 +26,14 @@ class Context:
     """On the tape of the replay in the real dtypes."""
     base: Cursor
     """On the tape of the unshifted replay in the reference dtype."""
-    standins: StandIns
+    step: Step
+    sources: InitVar[Iterable[Source]]
     locator: Locator
     peers: Peers
-    devices: Collection[torch.device]
-    journal: Journal
-    headroom: Headroom
-    carrier: Carrier | None
+    scale: float
+    """The cotangent of the real backward pass."""
+    aliases: Sequence[tuple[dict[Any, Any], Any]]
+    """Where ``Function.apply`` has been bound to a name."""
     kernels: list[KernelCall] = field(default_factory=list)
     """The custom ``Function`` calls that are running, outermost first."""
     last_kernel: KernelCall | None = None
@@ -45,6 +47,12 @@ class Context:
     """A real parameter reached an operator: some code is invisible to function modes."""
     island_epsilon: float = 0.0
     """The rounding of the coarsest kernel that ran in its own dtype."""
+
+    def __post_init__(self, sources: Iterable[Source]) -> None:
+        plan, self.journal, self.headroom = self.plan, Journal(), Headroom()
+        self.carrier = Carrier(plan.shift, self.journal) if plan.carried and plan.shift else None
+        self.standins = StandIns(sources, replace(plan, shift=self.carrier or plan.shift), self.headroom)
+        self.devices = self.step.start.devices
 
     @property
     def scope(self) -> Hashable:

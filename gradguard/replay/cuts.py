@@ -1,6 +1,5 @@
 """Find the places where values leave the autograd graph, and hold those values constant on request."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +9,11 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.replay.context import Context
+from gradguard.replay.plan import Run
 from gradguard.replay.recording import CutSource
+from gradguard.replay.standins import source_of
 from gradguard.report import Site
 from gradguard.tensors import EPSILON, map_tensors, tensors_in
-
-Run = Callable[..., Any]
 
 _ALIASING = {Tensor.detach: "detach", torch.detach: "detach", Tensor.data.__get__: ".data"}  # type: ignore[attr-defined]
 _EXPORTING = {
@@ -117,9 +116,7 @@ class Cuts:
         target = args[0] if args and writes_first_argument(function) else None
         read = [tensor for tensor in tracked if tensor is not target]
         if getattr(function, "__name__", "") in _VIEWS:  # a view that the step may write a weight through
-            read = [
-                tensor for tensor in read if not getattr(getattr(tensor, "_gradguard_source", None), "written", False)
-            ]
+            read = [tensor for tensor in read if not ((source := source_of(tensor)) and source.written)]
         where = self._region or (self._context.locator.here("no_grad"), False)
         if read and self._meet(where, read):
             constants = {id(tensor): self._constant(where[0], tensor) for tensor in read}

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from gradguard.report import Site
 
+Run = Callable[..., Any]
+
 
 class Shift(Protocol):
     def apply(self, name: str, values: Tensor, gain: float = 1.0) -> None:

@@ -4,10 +4,9 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from math import inf, nan
-from statistics import median
+from math import nan
 from typing import Any
 
 import torch
@@ -16,24 +15,20 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.errors import Abort, Inconclusive, is_out_of_memory
 from gradguard.progress import Progress
-from gradguard.replay.calls import CallMode
-from gradguard.replay.carry.carrier import Carrier
 from gradguard.replay.context import Context, running
 from gradguard.replay.cuts import drop_written_aliases
-from gradguard.replay.headroom import Headroom
-from gradguard.replay.journal import Journal
-from gradguard.replay.operators import OperatorMode
+from gradguard.replay.execution import execute_compiled, execute_watched, prepare
 from gradguard.replay.plan import Plan
 from gradguard.replay.recording import Recording
 from gradguard.replay.signals import Interrupted, deferring_signals
 from gradguard.replay.sites import Locator
 from gradguard.replay.sources import sources_of, written_buffers
-from gradguard.replay.standins import StandIns
 from gradguard.replay.tape import Cursor, Tape
 from gradguard.step.capture import Gradients
 from gradguard.step.peers import PeerLeft, PeerReplayFailed, Peers, Signal
+from gradguard.step.sizes import WeightSizes
 from gradguard.step.step import Rewinder, Step
-from gradguard.tensors import EPSILON, norms, storage_address
+from gradguard.tensors import EPSILON, storage_address
 
 
 class ReplayError(Exception):
@@ -70,25 +65,10 @@ class Replay:
         self.loss_noise: dict[torch.dtype | None, float] = {}
         """The rounding of the loss in each reference dtype, where it has been measured."""
         self.seeds = random.Random(seed * 4096 + self.peers.rank)
-        self._sizes: dict[str, tuple[float, float]] = {}
+        self.weight_sizes = WeightSizes(step)
 
     def next_seed(self) -> int:
         return self.seeds.getrandbits(48)
-
-    def weight_sizes(self, names: list[str]) -> tuple[dict[str, float], dict[str, float]]:
-        """The number of entries in each parameter, and their typical size. Zeros borrow the size of the others."""
-        if missing := [name for name in names if name not in self._sizes]:
-            weights = [self.step.local(name) for name in missing]
-            counts = self.peers.sum([weight.numel() for weight in weights])
-            # The first entries give the size well enough, and save a read of the whole model.
-            heads = [weight.reshape(-1)[:65536] for weight in weights]
-            squares = self.peers.sum([norm**2 for norm in norms(heads)])
-            read = self.peers.sum([len(head) for head in heads])
-            for name, count, square, length in zip(missing, counts, squares, read, strict=True):
-                self._sizes[name] = (max(count, 1), (square / max(length, 1)) ** 0.5)
-        least = 0.1 * median([size for _, size in self._sizes.values() if 0 < size < inf] or [1.0])
-        sizes = {name: max(least, min(self._sizes[name][1], 1e30)) for name in names}
-        return {name: self._sizes[name][0] for name in names}, sizes
 
     def record(self, plan: Plan | None = None) -> Outcome:
         """Run in the real step's dtypes, and make that the recording that later replays follow."""
@@ -108,7 +88,7 @@ class Replay:
 
     def _record(self, plan: Plan) -> Outcome:
         recording = Recording(has_backward=plan.backward)
-        outcome = self._attempt(plan, recording, Cursor(Tape(), recording=True), self._watched)
+        outcome = self._attempt(plan, recording, Cursor(Tape(), recording=True), execute_watched)
         if self._aliases is None and self.peers.any(recording.missed_function):
             self._aliases = _bound_applies(self.step.start.snapshot.found.containers)
             return self._record(plan)
@@ -137,30 +117,38 @@ class Replay:
             self.sources, self.recording = sources, recording
 
     def run(self, plan: Plan, base: Cursor | None = None) -> Outcome:
-        return self._attempt(plan, self.recording, base or Cursor(Tape(), recording=True), self._watched)
+        return self._attempt(plan, self.recording, base or Cursor(Tape(), recording=True), execute_watched)
 
     def run_unrecorded(self, plan: Plan) -> Outcome:
         """Run in the real step's dtypes, with branches and draws of its own."""
-        return self._attempt(plan, Recording(), Cursor(Tape(), recording=True), self._watched)
+        return self._attempt(plan, Recording(), Cursor(Tape(), recording=True), execute_watched)
 
     def run_compiled(self, plan: Plan) -> Outcome:
-        """Run as the real step did, through its compiled code, which tolerates no modes."""
-        return self._attempt(plan, self.recording, Cursor(Tape(), recording=True), self._compiled)
+        """Run as the real step did, through its compiled code."""
+        return self._attempt(plan, self.recording, Cursor(Tape(), recording=True), execute_compiled)
 
     def _attempt(self, plan: Plan, recording: Recording, base: Cursor, execute: Callable[[Context], Tensor]) -> Outcome:
         self._give_way()
         self.progress()
         plan = replace(plan, keep_graph=plan.keep_graph or self.keep_graph)
         native = Cursor(recording.tape, recording=recording is not self.recording)
-        journal, headroom, devices = Journal(), Headroom(), self.step.start.devices
-        carrier = Carrier(plan.shift, journal) if plan.carried and plan.shift else None
-        standins = StandIns(self.sources, replace(plan, shift=carrier or plan.shift), headroom)
         context = Context(
-            plan, recording, native, base, standins, self.locator, self.peers, devices, journal, headroom, carrier
+            plan,
+            recording,
+            native,
+            base,
+            self.step,
+            self.sources,
+            self.locator,
+            self.peers,
+            self.scale,
+            self._aliases or (),
         )
+        standins, carrier = context.standins, context.carrier
         running.append(context)
         try:
-            self._prepare(context)
+            self.rewinder.rewind()
+            prepare(context)
             result = execute(context).detach()
             loss = result.item()
             difference = carrier.difference_in(result) if carrier else nan
@@ -184,74 +172,6 @@ class Replay:
             context.journal.undo()
         gradients = standins.gradients(self.step.parameters) if plan.backward else {}
         return Outcome(loss, gradients, context.island_epsilon, context.escaped, difference)
-
-    def _prepare(self, context: Context) -> None:
-        self.rewinder.rewind()
-        self.step.start.streams.substitute()
-        for slot in self.step.start.snapshot.large_arrays:
-            slot.set(context.journal.watching(slot.get()))
-        if any(_torch.is_sharded(source.tensor) for source in self.sources):
-            for module in self.locator.modules.values():
-                _torch.drop_sharding_hooks(module)
-        for site in context.plan.repaired:
-            if site.operation == "a module backward hook":
-                for hooks in _torch.module_backward_hooks(self.locator.modules[site.module]):
-                    hooks.clear()
-        if context.plan.resident:
-            context.standins.install(self.step.start.root)
-
-    def _watched(self, context: Context) -> Tensor:
-        plan, calls = context.plan, CallMode(context)
-        self.locator.floor = _torch.caller()
-        with ExitStack() as stack:
-            # Compiled code that meets a dispatch mode stays eager for good, so the stance must come first.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            # TorchScript would count replays among its profiling runs, and switch kernels at another step.
-            stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-            stack.enter_context(torch.set_grad_enabled(plan.grad))
-            if plan.grad and not (plan.backward or plan.keep_graph):
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_kept))
-            stack.enter_context(_torch.intercepting_functions(calls.function, self._aliases or ()))
-            stack.enter_context(_torch.intercepting_checkpoints(calls.recomputes))
-            if context.carrier is not None:
-                stack.enter_context(context.carrier)
-            stack.enter_context(OperatorMode(context))
-            precision: AbstractContextManager[Any] = self.step.precision() if plan.dtype is None else nullcontext()
-            with precision, calls:
-                loss = self.step.run()
-            loss = context.standins.redirect(loss)
-            if plan.backward:
-                self._backward(context, calls, loss)
-        return loss
-
-    def _backward(self, context: Context, calls: CallMode, loss: Tensor) -> None:
-        leaves = context.standins.leaves()
-        for leaf in leaves:
-            leaf.grad = None
-        if not (loss.requires_grad and leaves):
-            return
-        with _torch.unobserved():
-            cotangent = torch.full_like(loss, self.scale)
-            if context.plan.observer is not None:
-                context.plan.observer.before_backward(loss)
-        context.in_backward = True
-        with calls:  # naming the leaves keeps the gradient from all other tensors, but reentrant checkpoints forbid it
-            _torch.run_backward(loss, cotangent, () if context.reentered else leaves)
-
-    def _compiled(self, context: Context) -> Tensor:
-        for tensor in self.recording.written:
-            context.journal.before_write(tensor)
-        stance = nullcontext() if self.step.may_compile else torch.compiler.set_stance("eager_on_recompile")
-        with stance, torch.enable_grad():
-            with self.step.precision():
-                loss = self.step.run()
-            if context.plan.backward and loss.requires_grad:
-                loss.backward(torch.full_like(loss, self.scale))
-                for parameter in self.step.parameters.values():
-                    if parameter.grad is not None:  # used through an alias, which only function modes redirect
-                        leaf = context.standins.leaf(parameter)
-                        leaf.grad, parameter.grad = parameter.grad + (0 if leaf.grad is None else leaf.grad), None
-        return loss
 
 
 @contextmanager
@@ -285,7 +205,3 @@ def _bound_applies(containers: Iterable[Any]) -> list[tuple[dict[Any, Any], Any]
     scopes: list[Any] = [*(getattr(module, "__dict__", None) for module in list(sys.modules.values())), *containers]
     items = ((scope, *item) for scope in scopes if isinstance(scope, dict) for item in list(dict.items(scope)))
     return [(scope, key) for scope, key, value in items if _torch.is_bound_apply(value)]
-
-
-def _not_kept(saved: None) -> Tensor:
-    raise RuntimeError("this replay keeps no saved tensors")

@@ -1,5 +1,7 @@
 """Say where in the user's model the running code is."""
 
+import contextlib
+import copy
 import inspect
 import os
 from collections.abc import Iterator
@@ -24,7 +26,13 @@ _PLUMBING = tuple(
     for part in ("overrides", "_tensor.py", "autograd/", "utils/_", "distributed/", "_dynamo/", "_compile")
 )
 """Parts of PyTorch that only pass a user's call on."""
-_STANDARD = (inspect.getfile(__import__("copy")), inspect.getfile(__import__("contextlib")))
+_STANDARD = (inspect.getfile(copy), inspect.getfile(contextlib))
+
+MODULE_HOOK, BUILT_IN = "a module backward hook", "the built-in backward of"
+
+
+def is_built_in(site: Site) -> bool:
+    return site.operation.startswith(BUILT_IN)
 
 
 @lru_cache(maxsize=4096)
@@ -89,7 +97,7 @@ class Locator:
             hooks = [
                 hook for group in _torch.module_backward_hooks(self.modules[site.module]) for hook in group.values()
             ]
-            return Site(site.module, "a module backward hook", definition(hooks[0]) if hooks else site.location)
+            return Site(site.module, MODULE_HOOK, definition(hooks[0]) if hooks else site.location)
         location = definition(function.backward)  # type: ignore[attr-defined]
         return Site(site.module, site.operation, location if is_users(location) else site.location)
 

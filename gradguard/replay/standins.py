@@ -66,7 +66,7 @@ class StandIns:
 
     def unshifted(self, standin: Tensor) -> Tensor | None:
         """The value of a parameter's stand-in before any shift, unless the step has written to it."""
-        source: Source | None = getattr(standin, "_gradguard_source", None)
+        source = source_of(standin)
         if source is None or source.written:
             return None
         return source.values.to(standin.dtype, copy=True)
@@ -124,6 +124,11 @@ class StandIns:
             self._cached_bytes -= self._cached.pop(next(iter(self._cached))).nbytes
 
 
+def source_of(standin: Tensor) -> Source | None:
+    """None unless this is a parameter's stand-in."""
+    return getattr(standin, "_gradguard_source", None)
+
+
 def name_of(leaf: Tensor) -> str | None:
-    source = getattr(leaf, "_gradguard_source", None)
-    return None if source is None else str(source.name)
+    source = source_of(leaf)
+    return None if source is None else source.name

@@ -61,7 +61,7 @@ class FunctionStep:
         def lend(tensor: Tensor) -> Tensor:
             # A clone lets the function work in place, unless it would lose strides that the function may misread.
             standin = current().standins.redirect(tensor)
-            return standin.clone() if tensor.requires_grad and _is_dense(tensor) else standin
+            return standin.clone() if tensor.requires_grad and _fills_its_memory(tensor) else standin
 
         fn: Any = self._fn
         return (fn.__self__.apply if _torch.is_bound_apply(fn) else fn)(*map_tensors(lend, self.inputs))
@@ -109,12 +109,12 @@ class FunctionStep:
         return sum(terms[1:], terms[0])
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def _fills_its_memory(tensor: Tensor) -> bool:
     return tensor.layout != torch.strided or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
 
 
 def _private_copy(tensor: Tensor) -> Tensor:
-    if _is_dense(tensor) or 0 in tensor.stride():
+    if _fills_its_memory(tensor) or 0 in tensor.stride():
         copy = tensor.detach().clone()
     else:
         copy = tensor.new_empty(0).set_(

@@ -13,6 +13,7 @@ from gradguard.probes.ledger import Ledger
 from gradguard.probes.profile import Profile
 from gradguard.replay.plan import Plan
 from gradguard.replay.replay import Outcome, ReplayError
+from gradguard.replay.sites import is_built_in
 from gradguard.tensors import widest_dtype
 from gradguard.verdict.case import Case, Findings
 from gradguard.verdict.comparison import compare
@@ -70,7 +71,7 @@ def _stands(case: Case, findings: Findings, obstacle: Exception) -> bool:
     # In float32 a built-in also leaks where its forward merely saturates.
     ledger = findings.balance.ledger
     sites = [site for leak in findings.balance.leaks for site in ledger.sites(leak.account)]
-    return case.replay.peers.any(any("built-in" not in site.operation for site in sites))
+    return case.replay.peers.any(not all(map(is_built_in, sites)))
 
 
 def _second_opinion(case: Case, findings: Findings, native: Outcome) -> Findings:

@@ -9,6 +9,7 @@ from gradguard.probes.leaks import Balance
 from gradguard.probes.ledger import Ledger
 from gradguard.probes.profile import Profile
 from gradguard.replay.replay import ReplayError
+from gradguard.replay.sites import is_built_in
 from gradguard.step.capture import Gradients
 from gradguard.verdict.agreement import require_coverage
 from gradguard.verdict.case import Case, Findings
@@ -63,7 +64,7 @@ def _repaired(case: Case, gauge: Gauge, balance: Balance) -> Gradients | None:
     replay, ledger = case.replay, balance.ledger
     local = [site for leak in balance.leaks for site in ledger.sites(leak.account)]
     sites = frozenset(replay.peers.union(local))
-    if not sites or not gauge.wide or any("built-in" in site.operation for site in sites):
+    if not sites or not gauge.wide or any(map(is_built_in, sites)):
         return None
     plan = replace(ledger.plan, repaired=sites)
     try:
