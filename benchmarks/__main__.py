@@ -1,6 +1,6 @@
 """Print the tables of ``docs/benchmark.md``.
 
-python -m benchmarks [cost] [overhead] [memory] [detection] [architectures] [alternatives] [soak]
+python -m benchmarks [cost] [mixed] [overhead] [memory] [detection] [architectures] [alternatives] [soak]
 """
 
 import platform
@@ -8,12 +8,13 @@ import sys
 
 import torch
 
-from benchmarks import alternatives, cost, detection, memory
+from benchmarks import alternatives, cost, detection, memory, overhead
 from benchmarks.models import DEVICE, be_quiet
 
 PARTS = {
     "cost": cost.check_cost,
-    "overhead": cost.default_overhead,
+    "mixed": cost.mixed_precision,
+    "overhead": overhead.default_overhead,
     "memory": memory.peak_memory,
     "detection": detection.small_faults,
     "architectures": detection.architectures,

@@ -88,10 +88,10 @@ def ours(model: nn.Module, batch: Batch) -> Finding:
 
 CHECKERS: dict[str, Checker] = {
     "gradguard's `check_model`": ours,
-    "fast `gradcheck`, float32": partial(fast_gradcheck, torch.float32),
-    "the same, eps 1e-2, atol 1e-3, rtol 1e-2": partial(fast_gradcheck, torch.float32, eps=1e-2, atol=1e-3, rtol=1e-2),
-    "fast `gradcheck`, float64": partial(fast_gradcheck, torch.float64),
-    "the same, atol 1e-9, rtol 1e-4": partial(fast_gradcheck, torch.float64, atol=1e-9, rtol=1e-4),
+    "Fast `gradcheck`, float32": partial(fast_gradcheck, torch.float32),
+    "The same, eps 1e-2, atol 1e-3, rtol 1e-2": partial(fast_gradcheck, torch.float32, eps=1e-2, atol=1e-3, rtol=1e-2),
+    "Fast `gradcheck`, float64": partial(fast_gradcheck, torch.float64),
+    "The same, atol 1e-9, rtol 1e-4": partial(fast_gradcheck, torch.float64, atol=1e-9, rtol=1e-4),
     "32 entries, step 1e-3, threshold 1e-2": sampled_entries,
     "`detect_anomaly`": anomaly,
 }
@@ -125,10 +125,10 @@ def _smallest_fault(checker: Checker) -> str:
             yield _find(checker, model, vectors(32)())[0]
 
     if list(verdicts(0)).count("pass") < 9:
-        return "accuses the correct model"
+        return "Accuses the correct model"
     return next(
         (f"{size:.1%}" for size in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1) if list(verdicts(size)).count("fail") >= 9),
-        "none",
+        "None",
     )
 
 

@@ -1,71 +1,49 @@
-"""What a passing check costs, and what a default run does."""
+"""What a passing check costs."""
 
+from dataclasses import dataclass
 from statistics import median
 
 import torch
 
-from benchmarks.measure import Stopwatch, counting_replays, header, now, row, spread
-from benchmarks.models import MODELS, Lit, fit
+from benchmarks.measure import Stopwatch, counting_float64, header, row, spread
+from benchmarks.models import MODELS, Lit, Model, fit
 from gradguard import GradGuard
 
-CHECKS = 5
+
+@dataclass(frozen=True)
+class Cost:
+    tensors: int
+    step: float
+    checks: list[float]
+    """In steps."""
+    float64: list[int]
+    """The replays of each check that ran in float64."""
+
+    def cells(self) -> tuple[object, ...]:
+        later = spread(self.checks[1:]), f"{median(self.float64[1:]):g}"
+        return f"{1e3 * self.step:.0f}", *later, f"{self.checks[0]:.1f}", self.float64[0]
+
+
+def measure(model: Model, checks: int, precision: str = "32-true") -> Cost:
+    """Checked and plain batches alternate, so that both meet the same machine."""
+    torch.manual_seed(0)
+    guard, watch = GradGuard(every_n_steps=2, watch_nonfinite=False), Stopwatch()
+    with counting_float64() as counts:
+        fit(Lit(model.build()), [model.batch() for _ in range(2 * checks)], [watch, guard], precision=precision)
+    assert all(guard.reports), guard.reports
+    step = median(watch.seconds[1::2])
+    return Cost(len(guard.reports[-1].checked), step, [seconds / step - 1 for seconds in watch.seconds[::2]], counts)
 
 
 def check_cost() -> None:
-    """Checked and plain batches alternate, so that both meet the same machine."""
-    header(
-        "Model", "Tensors", "Step, ms", "Check, in steps", "First check", "Float64 forwards", "Check under bf16-mixed"
-    )
+    header("Model", "Tensors", "Step, ms", "Check, in steps", "Float64 forwards", "First check", "Its float64 forwards")
     for name, model in MODELS.items():
-        large = "GPT-2" in name or "gpt2" in name
-        cells: list[object] = []
-        for precision in ("32-true",) if large or "times" in name else ("32-true", "bf16-mixed"):
-            torch.manual_seed(0)
-            guard, watch = GradGuard(every_n_steps=2, watch_nonfinite=False), Stopwatch()
-            count = 2 * (3 if large else CHECKS) + 2
-            with counting_replays() as plans:
-                fit(Lit(model.build()), [model.batch() for _ in range(count)], [watch, guard], precision=precision)
-            assert all(guard.reports), guard.reports
-            step = median(watch.seconds[1::2])
-            first, *later = (seconds / step - 1 for seconds in watch.seconds[::2])
-            if precision == "32-true":
-                wide = sum(plan.dtype == torch.float64 for plan in plans) / len(guard.reports)
-                cells += [
-                    len(guard.reports[-1].checked),
-                    f"{1e3 * step:.0f}",
-                    spread(later),
-                    f"{first:.1f}",
-                    f"{wide:.1f}",
-                ]
-            else:
-                cells.append(spread(later))
-        row(name, *cells, *[""] * (6 - len(cells)))
+        cost = measure(model, 5 if model.pretrained else 10)
+        row(name, cost.tensors, *cost.cells())
 
 
-def _bare_read(model: torch.nn.Module, batch: tuple[torch.Tensor, ...]) -> float:
-    model.zero_grad()
-    model(*batch).backward()
-    gradients, began = [parameter.grad for parameter in model.parameters()], now()
-    torch.nn.utils.get_total_norm(gradients).item()
-    return now() - began
-
-
-def default_overhead() -> None:
-    """By the guard's own clock: between two whole runs, this machine's noise is larger than 1%."""
-    header("Model", "Step, ms", "Checks", "Checks' share", "NaN watch's share", "Together", "A bare read")
-    for name in ("Transformer", "Llama"):
-        torch.manual_seed(0)
-        guard, model = GradGuard(), MODELS[name]
-        fit(module := Lit(model.build()), [model.batch() for _ in range(20)], [guard], max_epochs=100)
-        read = median(_bare_read(module.model, model.batch()) for _ in range(20))
-        spent = guard.state_dict()["schedule"]["seconds"]
-        checks, watch = (spent[part] / spent["training"] for part in ("checks", "watch"))
-        row(
-            name,
-            f"{spent['training'] / 2:.0f}",
-            len(guard.reports),
-            f"{checks:.2%}",
-            f"{watch:.2%}",
-            f"{checks + watch:.2%}",
-            f"{2000 * read / spent['training']:.2%}",
-        )
+def mixed_precision() -> None:
+    header("Model", "Step, ms", "Check, in steps", "Float64 passes", "First check", "Its float64 passes")
+    for name in ("Transformer", "Llama", "Residual MLP"):
+        cost = measure(MODELS[name], 6, "bf16-mixed")
+        row(name, *cost.cells())

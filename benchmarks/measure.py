@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import pytorch_lightning as pl
 import torch
@@ -37,18 +38,20 @@ class Stopwatch(pl.Callback):
 
 
 @contextmanager
-def counting_replays() -> Iterator[list[Plan]]:
-    plans, attempt = list[Plan](), Replay._attempt
+def counting_float64() -> Iterator[list[int]]:
+    """How many replays of each check run in float64."""
+    counts, start, attempt = list[int](), Replay.__init__, Replay._attempt
+
+    def started(self: Replay, *args: Any) -> None:
+        counts.append(0)
+        start(self, *args)
 
     def counted(self: Replay, plan: Plan, *args: Any) -> Any:
-        plans.append(Plan(plan.dtype))
+        counts[-1] += plan.dtype == torch.float64
         return attempt(self, plan, *args)
 
-    Replay._attempt = counted
-    try:
-        yield plans
-    finally:
-        Replay._attempt = attempt
+    with patch.multiple(Replay, __init__=started, _attempt=counted):
+        yield counts
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:

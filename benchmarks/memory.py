@@ -1,15 +1,17 @@
 """Peak memory with and without the guard, each in a process of its own."""
 
-import os
 import resource
 import subprocess
 import sys
+from statistics import median
 
 import torch
 
-from benchmarks.measure import header, row
+from benchmarks.measure import header, row, spread
 from benchmarks.models import DEVICE, MODELS, Lit, be_quiet, fit
 from gradguard import GradGuard
+
+REPEATS = 3
 
 
 def peak_megabytes() -> float:
@@ -22,16 +24,14 @@ def peak_megabytes() -> float:
 
 def peak_memory() -> None:
     """The memory of the interpreter and its imports is taken off both sides."""
-    # With a fixed threshold glibc returns freed tensors at once, so that the peak is that of live memory.
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
     header("Model", "Unguarded, MB", "Guarded, MB", "Ratio")
     for name in ("distilgpt2", "GPT-2 with LoRA"):
         command = [sys.executable, "-m", "benchmarks.memory", name]
         plain, guarded = (
-            float(subprocess.check_output([*command, *flag], text=True, env=environment).split()[-1])
+            [float(subprocess.check_output([*command, *flag], text=True).split()[-1]) for _ in range(REPEATS)]
             for flag in ([], ["guarded"])
         )
-        row(name, f"{plain:.0f}", f"{guarded:.0f}", f"{guarded / plain:.2f}")
+        row(name, spread(plain, 0), spread(guarded, 0), spread([peak / median(plain) for peak in guarded], 2))
 
 
 if __name__ == "__main__":

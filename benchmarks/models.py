@@ -126,6 +126,29 @@ def resnet18() -> nn.Module:
     return Classifier(hf.ResNetForImageClassification(hf.ResNetConfig(**sizes)))
 
 
+def mobilenet() -> nn.Module:
+    return Classifier(hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(num_labels=10, depth_multiplier=0.5)))
+
+
+def convnext() -> nn.Module:
+    config = hf.ConvNextConfig(num_labels=10, hidden_sizes=[32, 64, 128, 256], depths=[2, 2, 2, 2])
+    return Classifier(hf.ConvNextForImageClassification(config))
+
+
+class Recurrent(nn.Module):
+    """A thousand tiny operators."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell, self.head = nn.GRUCell(64, 64), nn.Linear(64, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        state = None
+        for turn in range(60):
+            state = self.cell(x.roll(turn, 1), state)
+        return self.head(state)
+
+
 _SMALL = {"vocab_size": 1000, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -158,6 +181,10 @@ def vectors(size: int) -> Callable[[], Batch]:
     return lambda: (torch.randn(size, 64), torch.randint(10, (size,)))
 
 
+def images(size: int) -> Callable[[], Batch]:
+    return lambda: (torch.randn(size, 3, 64, 64), torch.randint(10, (size,)))
+
+
 def tokens(size: int, length: int, vocabulary: int) -> Callable[[], Batch]:
     return lambda: (torch.randint(vocabulary, (size, length)),)
 
@@ -168,19 +195,23 @@ class Model:
     batch: Callable[[], Batch]
     layer: str = ""
     """The end of the name of a module in which to plant a fault."""
+    pretrained: bool = False
 
 
 MODELS = {
     "MLP": Model(mlp, vectors(256)),
     "ResNet-18": Model(
         resnet18,
-        lambda: (torch.randn(16, 3, 64, 64), torch.randint(10, (16,))),
+        images(16),
         "stages.2.layers.0.layer.1.convolution",
     ),
+    "MobileNetV2": Model(mobilenet, images(16), "layer.6.conv_3x3.convolution"),
+    "ConvNeXt": Model(convnext, images(16), "stages.2.downsampling_layer.1"),
+    "GRU cell in a loop": Model(lambda: Classifier(Recurrent()), vectors(64)),
     "Transformer": Model(Encoder, tokens(16, 64, 1000)),
     "Transformer with a detached probe": Model(lambda: Encoder(probe=True), tokens(16, 64, 1000)),
-    "distilgpt2": Model(distilgpt2, tokens(4, 128, 50257), "h.3.mlp.c_fc"),
-    "GPT-2 with LoRA": Model(gpt2_lora, tokens(4, 128, 50257)),
+    "distilgpt2": Model(distilgpt2, tokens(4, 128, 50257), "h.3.mlp.c_fc", pretrained=True),
+    "GPT-2 with LoRA": Model(gpt2_lora, tokens(4, 128, 50257), pretrained=True),
     "Llama": Model(llama, tokens(8, 64, 1000), "layers.2.mlp.up_proj"),
     "Mixtral": Model(mixtral, tokens(8, 64, 1000), "layers.2.self_attn.v_proj"),
     "Residual MLP": Model(lambda: residual_mlp(8, 256), vectors(512)),

@@ -114,7 +114,10 @@ def _nonfinite_report(names: Collection[str], blame: Blame, total: int) -> Repor
         culprits=tuple(blame.culprits),
         candidates=tuple(blame.candidates),
         _workings=Workings(
-            distances=dict.fromkeys(names, 1.0), sampled=total, headline="backprop gives a gradient that is not finite"
+            distances=dict.fromkeys(names, 1.0),
+            sampled=total,
+            headline="backprop gives a gradient that is not finite",
+            measured=False,
         ),
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from math import isnan
 from typing import TYPE_CHECKING
@@ -47,9 +48,7 @@ def headline(report: Report) -> str:
 
 
 def failure_rows(report: Report) -> list[tuple[str, str]]:
-    rows = [("where", place(site)) for site in report.culprits[:MOST_LISTED]]
-    if len(report.culprits) > MOST_LISTED:
-        rows.append(("", f"and {len(report.culprits) - MOST_LISTED} more in report.culprits"))
+    rows = _where(report.culprits)
     if not report.culprits and report._workings.locates:
         rows.append(("where", "the evidence does not single out a place"))
     rows += [("maybe", place(site)) for site in report.candidates[:MOST_LISTED]]
@@ -57,13 +56,28 @@ def failure_rows(report: Report) -> list[tuple[str, str]]:
     if report.broken:
         (worst, (distance, error_bar)), *others = report.broken.items()
         reach = f"{len(report.broken)} of {count(max(report._workings.sampled, len(report.broken)), 'tensor')}"
-        rows.append(("reaches", f"{reach}; the worst is {worst}, distance {with_error(distance, error_bar)}"))
+        figure = f"the worst is {worst}, distance {with_error(distance, error_bar)}"
+        rows.append(("reaches", f"{reach}; {figure if report._workings.measured else f'the first is {worst}'}"))
         if others:
-            more = f" and {len(others) - MOST_LISTED} more" if len(others) > MOST_LISTED else ""
-            rows.append(("", "then " + ", ".join(name for name, _ in others[:MOST_LISTED]) + more))
+            rows.append(("", f"then {some_of([name for name, _ in others])}"))
     blamed = {site.location for site in report.culprits}
     rows += [("cut", describe_cut(cut)) for cut in report.cuts[:MOST_LISTED] if cut.location not in blamed]
     return rows + [("note", note) for note in report.notes]
+
+
+def _where(culprits: Sequence[Site]) -> list[tuple[str, str]]:
+    """One line of code gets one row, however many modules run it."""
+    modules: dict[Site, list[str]] = {}
+    for site in culprits:
+        modules.setdefault(replace(site, module=""), []).append(site.module or "the root module")
+    rows = [("where", place(replace(site, module=some_of(names)))) for site, names in modules.items()]
+    more = len(rows) - MOST_LISTED
+    return [*rows[:MOST_LISTED], ("", f"and {more} more in report.culprits")] if more > 0 else rows
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = len(names) - MOST_LISTED
+    return ", ".join(names[:MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def next_steps(report: Report) -> list[str]:

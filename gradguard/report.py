@@ -69,6 +69,8 @@ class Workings:
     consequence: str = ""
     """What a failure has meant for the weights."""
     headline: str = "backprop disagrees with finite differences"
+    measured: bool = True
+    """False where a gradient is not finite, and so has no distance."""
     locates: bool = True
     """False where there is no model in which to look for a culprit."""
     usage: str = "GradGuard(allow=[{}])"

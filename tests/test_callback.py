@@ -348,3 +348,23 @@ def test_a_glob_that_matches_nothing_is_refused_at_set_up(options, words):
 def test_a_flat_loss_is_warned_of():
     with pytest.warns(GradGuardWarning, match="no sampled parameter had a gradient"):
         assert first_report(Net(), loss_fn=lambda module, batch: 0 * module.loss(batch)).checked == ()
+
+
+def test_a_preflight_that_a_zero_layer_blinds_says_so(caplog):
+    def build():
+        module = deep(2, factor=2.0)
+        nn.init.zeros_(module.last.weight)
+        return module
+
+    with pytest.warns(GradGuardWarning, match="10 of 12 tensors had no gradient.*fast_dev_run=4"):
+        fit(build(), GradGuard(), fast_dev_run=True)
+    assert "17% of parameter tensors covered (not first.weight, first.bias" in caplog.text
+    with pytest.raises(BrokenGradientError):
+        fit(build(), GradGuard(), data=batches(4), fast_dev_run=4)
+
+
+def test_one_line_that_several_modules_run_gets_one_row():
+    report = first_report(Net(nn.Sequential(Fault(2.0), nn.Linear(32, 32), Fault(2.0))))
+    assert len(report.culprits) == 2
+    (row,) = (line for line in str(report).splitlines() if "where" in line)
+    assert "middle.0" in row and "middle.2" in row

@@ -1,5 +1,9 @@
 """Checks after a tensor's first one, which carry differences through a float32 replay."""
 
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from math import isnan
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +16,7 @@ from gradguard.replay.carry import attention, differences
 from gradguard.replay.carry.carrier import Carrier
 from gradguard.replay.journal import Journal
 from gradguard.replay.replay import Replay
-from tests.helpers import FIRST, Apply, Fault, Net, Scale, assert_passes, batches, fit, harmless
+from tests.helpers import FIRST, Apply, Net, Scale, assert_passes, batches, fit, harmless
 
 STEP = 1e-8
 ROWS = torch.tensor([2, 0, 2])
@@ -100,6 +104,7 @@ def test_a_carried_difference_is_the_float64_one_in_pieces_of_any_size(name, see
         lambda a: a * a[0, 0].item(),
         lambda a: torch.fft.fft(a).real,
         lambda a: a.bfloat16().float(),
+        lambda a: a + torch.empty_like(a),
         lambda a: a.to_sparse().to_dense(),
         lambda a: torch.add(a, a, out=torch.zeros(4, 6)),
         lambda a: F.rrelu(a, training=True),
@@ -108,8 +113,7 @@ def test_a_carried_difference_is_the_float64_one_in_pieces_of_any_size(name, see
     ],
 )
 def test_a_difference_that_cannot_be_carried_is_unknown_and_never_zero(function):
-    slope = carried_slope(function, *torch.randn(2, 1, 4, 6))
-    assert slope != slope
+    assert isnan(carried_slope(function, *torch.randn(2, 1, 4, 6)))
 
 
 @pytest.fixture
@@ -160,38 +164,86 @@ def test_no_product_of_a_later_check_is_in_float64():
 
 
 class Late(Net):
-    """``change`` applies to the hidden layer from the third batch on."""
+    """The step adds ``weight`` times ``term``. It runs the same code throughout, and the weight starts at zero."""
 
-    def __init__(self, change):
-        super().__init__()
-        self.change = change
+    def __init__(self, term):
+        super().__init__(Apply(lambda x: x + self.weight * term(self, x)))
+        self.weight = 0.0
 
-    def training_step(self, batch, batch_idx):
-        self.middle = Apply(self.change) if batch_idx >= 2 else Fault()
-        return self.loss(batch)
+    def on_train_batch_start(self, batch, batch_idx):
+        self.weight = float(batch_idx >= 2)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_a_fault_of_one_percent_that_begins_later_is_caught(precision, replays):
-    run = harmless(lambda: Late(lambda x: Scale.apply(x, 1.01)), precision=precision)
+    run = harmless(lambda: Late(lambda module, x: Scale.apply(x, 1.02)), precision=precision)
     assert (run.verdicts, in_float64(replays)[1]) == (["pass", "pass", "fail"], 0)
     assert set(run.reports[2].broken) == FIRST
 
 
+def in_inference_mode(x):
+    with torch.inference_mode():
+        x = x.t().reshape(-1)
+    return x.clone().view(32, -1).t()
+
+
 @pytest.mark.parametrize(
-    "leave",
+    "term",
     [
-        lambda x: x.detach(),
-        lambda x: x.abs().mean().item(),
-        lambda x: torch.tensor(x.tolist()),
-        lambda x: torch.from_numpy(x.detach().numpy().copy()),
-        lambda x: torch.tensor([x.abs().mean()]),
+        lambda module, x: x.detach(),
+        lambda module, x: x * x.abs().mean().item(),
+        lambda module, x: torch.tensor(x.tolist()),
+        lambda module, x: torch.from_numpy(x.detach().numpy().copy()),
+        lambda module, x: x * torch.tensor([x.abs().mean()]),
+        lambda module, x: 9 * x * x.new([x.abs().mean()]),
+        lambda module, x: F.max_pool2d(x.detach().t()[None], 1)[0].t(),
+        lambda module, x: in_inference_mode(x),
+        lambda module, x: torch.autograd.Variable(module.first.bias),
     ],
 )
-def test_a_value_that_begins_to_leave_the_graph_later_is_not_taken_for_a_constant(leave):
-    first, second, third = harmless(lambda: Late(lambda x: x * (1 + leave(x)))).reports
+def test_a_value_that_leaves_the_graph_and_matters_only_later_is_not_taken_for_a_constant(term):
+    first, second, third = harmless(lambda: Late(term)).reports
     assert first and second and not second.cuts
     assert third.cuts or third.verdict == "fail"
+
+
+def in_a_thread(x):
+    """Like a C++ extension, another thread is out of every mode's sight."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: x.detach() * 1).result()
+
+
+def test_new_code_gets_a_whole_float64_forward():
+    class Branching(Net):
+        def training_step(self, batch, batch_idx):
+            self.middle = Apply(lambda x: x + in_a_thread(x) if batch_idx == 2 else x)
+            return self.loss(batch)
+
+    assert harmless(Branching).verdicts == ["pass", "pass", "fail"]
+
+
+def test_what_the_carrier_cannot_see_is_found_within_sixteen_checks():
+    guard = GradGuard(every_n_steps=1, on_failure="warn", evidence=False)
+    fit(Late(lambda module, x: in_a_thread(x)), guard, data=batches(17))
+    assert guard.reports[-1].verdict == "fail"
+
+
+def test_a_loss_that_is_rebuilt_from_a_number_has_no_known_difference():
+    carrier, x = Carrier(Along([torch.ones(2)]), Journal()), torch.ones(2)
+    carrier.apply("0", x)
+    with carrier:
+        loss = torch.tensor(x.sum().item())
+    assert isnan(carrier.difference_in(loss))
+
+
+def test_no_difference_waits_for_the_garbage_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        fit(usual_layers(), GradGuard(every_n_steps=1))
+        assert not [found for found in gc.get_objects() if type(found) is differences.Call]
+    finally:
+        gc.enable()
 
 
 def test_numbers_that_are_logged_after_the_loss_cost_nothing(replays):

@@ -88,10 +88,10 @@ def test_a_logger_that_fails_does_not_end_the_run():
 def test_a_thousand_checks_of_a_thousand_tensors_stay_small(monkeypatch):
     monkeypatch.setattr(dashboard, "REDRAW_SECONDS", 0)
     names = [f"blocks.{i // 2}.{('weight', 'bias')[i % 2]}" for i in range(1000)]
-    board = dashboard.Board([writer := SummaryWriter("logs")], names)
+    board = dashboard.Board([writer := SummaryWriter("logs")])
     for step in range(1000):
         distances = {name: 10.0 ** -((i * step * 7919) % 83 / 10) for i, name in enumerate(names)}
-        board.add(report := Report("pass", step, 1e-6, 1e-6, 0.002, _workings=Workings(distances=distances)))
+        board.add(report := Report("pass", step, 1e-6, 1e-6, 0.002, _workings=Workings(distances=distances)), names)
         for tag, value in dashboard.scalars(report, 1.0, 0.01).items():
             writer.add_scalar(tag, value, step)
         if board.picture_is_stale():
@@ -168,3 +168,14 @@ def test_tensorboard_shows_the_chart_the_picture_and_the_alert():
         alert = " ".join(page.locator("tf-markdown-view #markdown").all_inner_texts())
         for words in ("BROKEN GRADIENT", "middle.<b>$x_$", "1.50 times", "What to do next"):
             assert words in alert
+
+
+def test_frozen_layers_get_no_row_until_they_are_unfrozen(monkeypatch):
+    class Thawing(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.first.requires_grad_(batch_idx >= 2)
+
+    rows, draw = [], dashboard.layers_against_steps
+    monkeypatch.setattr(dashboard, "layers_against_steps", lambda history: rows.append(history.rows) or draw(history))
+    fit(Thawing(), GradGuard(every_n_steps=1), logger=TensorBoardLogger("logs"))
+    assert rows == [["last"], ["first", "last"]]

@@ -140,3 +140,18 @@ def test_batches_of_any_structure_survive():
     )
     torch.save(encode(batch), "batch.pt")
     assert repr(decode(torch.load("batch.pt", weights_only=True))) == repr(batch)
+
+
+def test_recheck_repeats_the_epoch_and_the_step_and_says_nothing_itself(caplog, recwarn):
+    class WarmingUp(Net):
+        def loss(self, batch):
+            self.middle.factor = 1.5 if (self.current_epoch, self.global_step) == (1, 4) else 1.0
+            return super().loss(batch)
+
+    fit(WarmingUp(), guard := GradGuard(every_n_steps=4, on_failure="warn"), max_epochs=2)
+    caplog.clear()
+    recwarn.clear()
+    report = recheck(guard.reports[1].evidence, WarmingUp())
+    assert (report.verdict, report.step) == ("fail", 4)
+    assert "Training goes on" not in str(report)
+    assert not caplog.text and not recwarn.list

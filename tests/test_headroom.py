@@ -59,3 +59,13 @@ def test_a_sample_that_memory_cuts_short_says_so(host):
         (f"Memory is short, so {count} of 4 tensors were sampled, in rotation.",) for count in (2, 2)
     ]
     assert len({name for report in guard.reports for name in report.checked}) == 4
+
+
+def test_a_sparse_tensor_counts_as_what_it_stores(host):
+    host(1000)
+
+    def through_sparse(x):
+        indices = torch.zeros(2, 1, dtype=torch.long)
+        return x * torch.sparse_coo_tensor(indices, torch.ones(1), (100_000, 100_000)).coalesce().values()
+
+    assert_passes(harmless(lambda: Net(Apply(through_sparse))))

@@ -132,11 +132,14 @@ def test_the_distance_is_symmetric_and_at_most_one(seed):
     assert 0 < forth == pytest.approx(back) and forth <= 1
 
 
-@given(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2))
-def test_the_wide_convolution_is_pytorchs(size, stride, padding):
-    x, weight, bias = (torch.randn(shape, dtype=torch.float64) for shape in ((2, 3, 7, 6), (4, 3, size, 2), (4,)))
-    ours = WIDE_KERNELS["convolution"](x, weight, bias, [stride, 1], [padding, 1], [1, 1], False, [0, 0], 1)
-    torch.testing.assert_close(ours, F.conv2d(x, weight, bias, (stride, 1), (padding, 1)))
+@given(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.sampled_from([1, 4]), st.booleans())
+def test_the_wide_convolution_is_pytorchs(size, stride, padding, groups, channels_last):
+    shapes = (2, 4, 7, 6), (4, 4 // groups, size, 2), (4,)
+    x, weight, bias = (torch.randn(shape, dtype=torch.float64) for shape in shapes)
+    x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
+    ours = WIDE_KERNELS["convolution"](x, weight, bias, [stride, 1], [padding, 1], [1, 1], False, [0, 0], groups)
+    theirs = F.conv2d(x.float(), weight.float(), bias.float(), (stride, 1), (padding, 1), groups=groups)
+    torch.testing.assert_close(ours.float(), theirs, check_stride=True)
 
 
 @pytest.mark.parametrize("factor", [1.0, 1.01])

@@ -413,3 +413,42 @@ def test_an_iterator_that_nothing_can_replace_is_named_before_any_replay():
     run = harmless(Paired)
     assert run.verdicts == ["inconclusive"] * 3
     assert "self.pair[0]" in run.reports[0].reason
+
+
+def test_a_teacher_that_the_step_averages_with_one_foreach_call():
+    class MeanTeacher(Net):
+        def __init__(self, factor):
+            super().__init__(factor)
+            average = torch.optim.swa_utils.get_ema_multi_avg_fn(0.5)
+            self.teacher = torch.optim.swa_utils.AveragedModel(self.last, multi_avg_fn=average)
+
+        def loss(self, batch):
+            self.teacher.update_parameters(self.last)
+            with torch.no_grad():
+                target = self.teacher(torch.ones(32))
+            return super().loss(batch) + (self(batch[0]) - target).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam([*self.first.parameters(), *self.last.parameters()], 1e-2)
+
+    assert max(report.distance for report in sound_and_caught(MeanTeacher).reports) < 1e-4
+
+
+def test_a_weight_that_is_wrapped_in_a_new_parameter_loses_its_gradient():
+    class Rewrapping(Net):
+        def loss(self, batch):
+            return super().loss(batch) + nn.Parameter(self.last.weight).square().sum()
+
+    assert list(first_report(Rewrapping()).broken) == ["last.weight"]
+
+
+def test_a_detach_for_logging_is_no_cut_when_the_forward_rounds_coarsely():
+    class Logging(Net):
+        def loss(self, batch):
+            self.log("size", self(batch[0]).detach().abs().mean())
+            return super().loss(batch)
+
+    for seed in range(10):
+        torch.manual_seed(seed)
+        report = first_report(Logging(Apply(lambda x: (x + 20_000 - 20_000).sin())), batches(1, seed=seed))
+        assert (report.verdict, report.cuts) == ("pass", ())

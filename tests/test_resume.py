@@ -30,10 +30,10 @@ def test_the_schedule_the_coverage_and_the_warnings_survive():
     ]
 
 
-def test_the_default_schedule_does_not_start_over():
+def test_the_default_schedule_checks_a_resumed_run_at_once_and_does_not_start_over():
     fit(Net(), GradGuard(), data=batches(5)).save_checkpoint("saved.ckpt")
     fit(Net(), guard := GradGuard(), data=batches(5), max_epochs=4, ckpt_path="saved.ckpt")
-    assert [report.step for report in guard.reports] == [15]
+    assert [report.step for report in guard.reports] == [5, 15]
 
 
 def test_the_state_is_plain_and_versioned_and_holds_no_secret():

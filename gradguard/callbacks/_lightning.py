@@ -59,6 +59,13 @@ def logger_step(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
+def set_progress(trainer: Any, epoch: int, global_step: int) -> None:
+    trainer.fit_loop.epoch_progress.current.completed = epoch
+    loop = optimization_loop(trainer)
+    automatic = trainer.lightning_module.automatic_optimization
+    (loop.optim_progress.optimizer.step if automatic else loop.optim_step_progress).total.completed = global_step
+
+
 def optimization_loop(trainer: Any) -> Any:
     """Its ``run`` is one batch's forward, backward and update."""
     loop = trainer.fit_loop.epoch_loop

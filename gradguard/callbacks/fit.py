@@ -49,6 +49,8 @@ class Fit:
         self._due = self._watching = False
         self._batch = self._backwards = self._postponed = 0
         self._after_fit: Callable[[], None] = lambda: None
+        if options.every_n_steps is None:  # a resume is when code, libraries and hardware change
+            self._schedule.hurry()
         if self._unsupported:
             self._settle(Report("inconclusive", reason=self._unsupported), None, blind=True)
 
@@ -96,7 +98,9 @@ class Fit:
         self._release_state()
         self._after_fit()
         if finished:
-            self._outcomes.reporter.conclude(self._coverage.share(self._eligible()), self._schedule.overhead)
+            eligible, schedule = self._eligible(), self._schedule
+            uncovered = [name for name in eligible if name not in self._coverage.covered]
+            self._outcomes.reporter.conclude(uncovered, len(eligible), schedule.overhead, early=schedule.is_in_debt)
 
     def _training_step(self, original: Callable[..., Any], *arguments: Any) -> Any:
         """The last moment before the user's code, after every hook that may change the batch or the generators."""

@@ -74,6 +74,8 @@ class Outcomes:
             "device": trainer.strategy.root_device.type,
             "sharded": any(map(_torch.is_sharded, self._module.parameters())),
             "backward": attempt.ordinal,
+            "epoch": trainer.current_epoch,
+            "global_step": trainer.global_step,
         }
         name = f"step-{report.step}" + (f"-rank-{trainer.global_rank}" if several else "")
         try:

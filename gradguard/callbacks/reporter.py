@@ -12,40 +12,48 @@ from typing import Any
 from gradguard.callbacks import _lightning
 from gradguard.callbacks.said import Said
 from gradguard.errors import GradGuardWarning
-from gradguard.message import MOST_LISTED, count, describe_cut, summary
+from gradguard.message import count, describe_cut, some_of, summary
 from gradguard.outputs.alerts import Alert, send_alerts
 from gradguard.outputs.dashboard import Board, scalars
 from gradguard.progress import above_progress_bars, say
 from gradguard.report import Cut, Report
 
+_NO_BACKWARD = "No backward pass went through Lightning in a batch that was due."
+_IDLE = (
+    "A zero-initialised layer hides those before it until it has been updated, so give a preflight fast_dev_run=4. "
+    "Otherwise look for a round, an argmax or a cast to integers, which pass no gradient."
+)
+
 
 class Reporter:
     def __init__(self, trainer: Any, module: Any, said: Said, alerts: Sequence[Alert]) -> None:
         self._trainer, self._said, self._alerts = trainer, said, alerts
-        self._speaks, self._names = trainer.is_global_zero, [name for name, _ in module.named_parameters()]
+        self._speaks, self._module = trainer.is_global_zero, module
         self._board: Board | None = None
         self._cuts: set[str] = set()
+        self._unexercised: set[str] = set()
         self._this_fit: Counter[str] = Counter()
         self._last_reason, self._introduced = "", False
 
     def warn_of_strays(self, names: list[str]) -> None:
         if strays := [name for name in names if self._said.first_time(f"stray {name}")]:
-            listed = ", ".join(strays[:MOST_LISTED]) + (", ..." if len(strays) > MOST_LISTED else "")
             self.warn(
-                f"a gradient is computed for {count(len(strays), 'parameter')} that no optimizer holds: {listed}. "
-                "Add them in configure_optimizers, or set requires_grad=False."
+                f"a gradient is computed for {count(len(strays), 'parameter')} that no optimizer holds: "
+                f"{some_of(strays)}. Add them in configure_optimizers, or set requires_grad=False."
             )
 
     def warn(self, text: str) -> None:
         if self._speaks:
             with above_progress_bars():
-                warnings.warn(f"gradguard: {text}", GradGuardWarning, stacklevel=2)
+                # No line of the user's is running, and one of ours would say nothing.
+                warnings.warn_explicit(f"gradguard: {text}", GradGuardWarning, "<GradGuard>", 0, "gradguard")
 
     def publish(self, report: Report, coverage: float, overhead: float, *, ends_run: bool, blind: bool = False) -> None:
         said = self._said
         self._last_reason = report.reason if report.verdict == "inconclusive" else self._last_reason
         self._this_fit[report.verdict] += 1
         self._cuts.update(cut.location for cut in report.cuts)
+        self._unexercised.update(report.unexercised)
         news = said.track(report, blind) or (ends_run and report.verdict == "fail")
         new_cuts = [cut for cut in report.cuts if said.first_time(f"cut {cut.module} {cut.location}")]
         new_reason = report.verdict == "inconclusive" and said.first_time(re.sub(r"-?\d[\d.e+-]*", "#", report.reason))
@@ -77,8 +85,8 @@ class Reporter:
                 logger.log_metrics(scalars(report, coverage, overhead), step=report.step)
         with self._sparing_the_run("writing to TensorBoard"):
             if self._board is None:
-                self._board = Board(_lightning.tensorboard_writers(self._trainer), self._names)
-            self._board.add(report)
+                self._board = Board(_lightning.tensorboard_writers(self._trainer))
+            self._board.add(report, [name for name, p in self._module.named_parameters() if p.requires_grad])
             if as_text:
                 self._board.announce(report)
         for logger in self._trainer.loggers if report.verdict == "fail" else ():
@@ -108,20 +116,20 @@ class Reporter:
             with self._sparing_the_run("drawing"):
                 self._board.draw_history()
 
-    def conclude(self, coverage: float, overhead: float) -> None:
+    def conclude(self, uncovered: list[str], eligible: int, overhead: float, *, early: bool) -> None:
         self.redraw()
-        tally, said = self._this_fit, self._said
+        tally, said, coverage = self._this_fit, self._said, (eligible - len(uncovered)) / max(eligible, 1)
         if self._speaks:
             verdicts = ", ".join(f"{tally[verdict]} {verdict}" for verdict in ("pass", "fail", "inconclusive"))
+            missing = f" (not {some_of(uncovered)})" if uncovered and coverage else ""
             discarded = f"; {count(said.discarded, 'non-finite gradient')} discarded" if said.discarded else ""
             say(
-                f"{count(tally.total(), 'check')} ({verdicts}); {coverage:.0%} of parameter tensors covered; "
-                f"{count(len(self._cuts), 'cut')}{discarded}; overhead {overhead:.1%}."
+                f"{count(tally.total(), 'check')} ({verdicts}); {coverage:.0%} of parameter tensors covered{missing}; "
+                f"{count(len(self._cuts), 'cut')}{discarded}; overhead {overhead:.1%}"
+                f"{', with early checks that a longer run spreads out' if early else ''}."
             )
         if not said.verdicts["pass"] + said.verdicts["fail"]:
-            why = (
-                f"The last obstacle: {self._last_reason}"
-                if self._last_reason
-                else "No backward pass went through Lightning in a batch that was due."
-            )
+            why = f"The last obstacle: {self._last_reason}" if self._last_reason else _NO_BACKWARD
             self.warn(f"this fit ended without a single conclusive check, so its gradients are unchecked. {why}")
+        elif len(idle := self._unexercised.intersection(uncovered)) > eligible / 2 and said.first_time("mostly idle"):
+            self.warn(f"{len(idle)} of {eligible} tensors had no gradient in any check, and so are unchecked. {_IDLE}")

@@ -1,7 +1,12 @@
 """Repeat a failed check from its evidence folder, to confirm a fix."""
 
+import logging
 import os
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -30,8 +35,22 @@ def recheck(folder: str | os.PathLike[str], module: Any, **options: Any) -> Repo
     fixed = {"every_n_steps": 1, "on_failure": "warn", "evidence": False, "alerts": ()}
     guard, generators = GradGuard(**{**options, **fixed}), GlobalGenerators(evidence.generators.devices)
     own = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+    try:
+        with _quietly():
+            _trainer(package, evidence, guard).fit(module, _OneBatch())
+    finally:
+        generators.restore()
+        for name, tensor in _named_tensors(module).items():
+            if name in own:
+                tensor.data, tensor.grad = own[name], None
+    nothing = Report("inconclusive", reason="the step made no backward pass that could be checked.")
+    report = max(guard.reports, key=lambda report: GRAVITY[report.verdict], default=nothing)
+    return replace(report, step=evidence.report.get("step"), _workings=replace(report._workings, consequence=""))
+
+
+def _trainer(package: ModuleType, evidence: Evidence, guard: GradGuard) -> Any:
     device = evidence.setup["device"]
-    trainer = package.Trainer(
+    return package.Trainer(
         accelerator=device if torch.get_device_module(device).is_available() else "cpu",
         devices=1,
         precision=evidence.setup["precision"],
@@ -43,15 +62,19 @@ def recheck(folder: str | os.PathLike[str], module: Any, **options: Any) -> Repo
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The report says it all, and remarks on this one-batch fit would only mislead."""
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.INFO))
     try:
-        trainer.fit(module, _OneBatch())
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
     finally:
-        generators.restore()
-        for name, tensor in _named_tensors(module).items():
-            if name in own:
-                tensor.data, tensor.grad = own[name], None
-    nothing = Report("inconclusive", reason="the step made no backward pass that could be checked.")
-    return max(guard.reports, key=lambda report: GRAVITY[report.verdict], default=nothing)
+        logging.disable(disabled)
 
 
 def _named_tensors(module: Any) -> dict[str, Tensor]:
@@ -85,6 +108,9 @@ class _Restage(_lightning.Callback):
             self._shadows.silence(pl_module, hook)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        setup = self._evidence.setup  # early folders lack the counters
+        _lightning.set_progress(trainer, setup.get("epoch", 0), setup.get("global_step", 0))
+
         def training_step(original: Callable[..., Any], *placeholder: Any) -> Any:
             tensors = _named_tensors(pl_module)
             for name, saved in self._evidence.weights.items():

@@ -54,6 +54,11 @@ class Schedule:
     def overhead(self) -> float:
         return (self.check_seconds + self.watch_seconds) / max(self.training_seconds, 1e-9)
 
+    @property
+    def is_in_debt(self) -> bool:
+        """Whether the checks that the default schedule makes at any price have yet to be paid off."""
+        return self._every is None and self.check_seconds > self._budget * self.training_seconds
+
     def state(self) -> dict[str, Any]:
         seconds = {"training": self.training_seconds, "checks": self.check_seconds, "watch": self.watch_seconds}
         return {

@@ -58,7 +58,7 @@ class Watch:
                 self._said.discarded, self._suspect = self._said.discarded + 1, None
             return None
         attempt, self._suspect = self._suspect or replace(latest), None
-        return self._explain(attempt, names, len(parameters))
+        return self._explain(attempt, names, sum(p.requires_grad for p in parameters.values()))
 
     def _explain(self, attempt: Attempt, names: list[str], total: int) -> tuple[Report, Attempt] | None:
         losses = [0.0 if attempt.loss is None else float(attempt.loss.sum())]

@@ -64,6 +64,7 @@ def _judge_cuts(case: Case, findings: Findings) -> _Diagnosis:
     if starved:
         found.broken |= dict.fromkeys(starved, Gap(1.0, 0.0, 1.0, 0.0))
         found.symptom = Symptom("missing: the loss depends on the parameter, but a cut leaves it no gradient")
+        found.blame.notes.append("If these parameters are meant to stay fixed, call requires_grad_(False) on them.")
     elif found.cuts and case.policy.cuts_fail:
         found.symptom = Symptom(f'a cut removes about {found.cuts[0].share:.0%} of the gradient, and cuts="fail"')
     return found

@@ -45,16 +45,18 @@ def chart_scalars(report: Report) -> dict[str, float]:
 class Board:
     """The TensorBoard writers of one run."""
 
-    def __init__(self, writers: Sequence[Any], parameter_names: Sequence[str]) -> None:
-        self._writers, self._history = writers, History(parameter_names)
+    def __init__(self, writers: Sequence[Any]) -> None:
+        self._writers, self._history = writers, History([])
         self._drawn_checks, self._drawn_at, self._failures_drawn = 0, time.monotonic(), 0
 
-    def add(self, report: Report) -> None:
+    def add(self, report: Report, trainable: Sequence[str]) -> None:
         if self._history.checks == 0:
             for writer in self._writers:
-                write_layout(
-                    os.path.join(writer.get_logdir() if hasattr(writer, "get_logdir") else writer.logdir, "gradguard")
-                )
+                folder = writer.get_logdir() if hasattr(writer, "get_logdir") else writer.logdir
+                write_layout(os.path.join(folder, "gradguard"))
+        if not self._history.has_rows_for(trainable):  # layers were unfrozen, so a new picture begins
+            self.draw_history()
+            self._history, self._drawn_checks = History([*dict.fromkeys([*trainable, *self._history.names])]), 0
         self._history.add(report)
         for writer in self._writers:
             for tag, value in chart_scalars(report).items():

@@ -28,7 +28,7 @@ def group_layers(names: Sequence[str]) -> dict[str, list[str]]:
 class History:
     def __init__(self, names: Sequence[str]) -> None:
         groups = group_layers(names)
-        self.rows = list(groups)
+        self.names, self.rows = names, list(groups)
         self._row_of = {name: row for row, members in enumerate(groups.values()) for name in members}
         self.steps: list[int] = []
         self.columns: list[NDArray[np.float64]] = []
@@ -36,6 +36,9 @@ class History:
         self.checks = self.last_step = 0
         self.threshold = Workings.threshold
         self._checks_per_column = 1
+
+    def has_rows_for(self, names: Sequence[str]) -> bool:
+        return all(name in self._row_of for name in names)
 
     def add(self, report: Report) -> None:
         self.threshold = max(self.threshold, report._workings.threshold)

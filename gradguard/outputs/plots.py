@@ -1,5 +1,6 @@
 """Pictures of a failure. Importing this module imports matplotlib, so do that only to draw."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,9 @@ def backprop_against_differences(report: Report) -> Image:
     axes.scatter(differences[wrong], backprop[wrong], s=22, color=VERMILION, marker="x", label="entries that differ")
     axes.set(xlabel="true derivative", ylabel="backprop")
     axes.locator_params(nbins=5)
-    axes.legend(loc="upper left", frameon=False)
-    figure.suptitle(
-        f"{shortened(next(iter(report.broken)), 42)}\n{shortened(report.reason.partition(' (')[0], 46)}", **_LITERAL
-    )
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
+    symptom = textwrap.fill(report.reason.partition(" (")[0], 42, max_lines=2)
+    figure.suptitle(f"{shortened(next(iter(report.broken)), 42)}\n{symptom}", **_LITERAL)
     return _render(figure)
 
 

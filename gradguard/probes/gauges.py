@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from math import isnan
+from math import isnan, nan
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
@@ -152,7 +152,8 @@ class CarriedGauge(Gauge):
     def read(self, direction: Direction, points: Points, stride: float = 1.0) -> Reading:
         promoted = torch.float32 if self.replay.recording.epsilon > EPSILON[torch.float32] else None
         plan = replace(self.plan, dtype=promoted, shift=direction, carried=True)
-        difference = self.replay.run(plan).difference
+        outcome = self.replay.run(plan)
+        difference = nan if outcome.escaped else outcome.difference
         self.lost |= isnan(difference)
         return Reading(difference * self.replay.scale, 0.0)
 

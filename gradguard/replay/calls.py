@@ -39,7 +39,9 @@ _METADATA = frozenset(
 )
 _RAW_MEMORY = frozenset(_methods("data_ptr numpy untyped_storage tolist __array__ __dlpack__"))
 _TO_NUMPY = frozenset(_methods("numpy __array__"))
-_UNSEEN_READS = frozenset([*_RAW_MEMORY, *FROM_NUMBERS, *_methods("storage __deepcopy__ __reduce_ex__")])
+_UNSEEN_READS = frozenset(
+    [*_RAW_MEMORY, *FROM_NUMBERS, torch.asarray, *_methods("new apply_ map_ map2_ storage __deepcopy__ __reduce_ex__")]
+)
 _DTYPE, SET_DATA = Tensor.dtype.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -81,6 +83,7 @@ class CallMode(TorchFunctionMode):
     def _take_note(self, func: Any, args: tuple[Any, ...]) -> None:
         context = self._context
         if context.native.recording:
+            context.recording.outline.add(hash((getattr(func, "__name__", ""), _calling_line())))
             context.note(opaque=func in _RAW_MEMORY)
             context.recording.needs_grad |= func in NEEDS_GRAD
             if self._plan.backward and not (context.recording.compiled or context.in_backward):
@@ -139,6 +142,14 @@ class CallMode(TorchFunctionMode):
         with _torch.unobserved():
             self._context.journal.before_rebinding(tensor)
         tensor.data = values
+
+
+def _calling_line() -> tuple[str, int]:
+    """The innermost line that is running outside this file."""
+    frame = _torch.caller()
+    while frame.f_back is not None and frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def _observed(apply: Run, /, *args: Any, **kwargs: Any) -> Any:

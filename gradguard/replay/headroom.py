@@ -7,6 +7,7 @@ from contextlib import suppress
 from math import inf
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 ROOT = Path("/")
@@ -22,7 +23,7 @@ class Headroom:
 
     def spend(self, tensor: Tensor, times: int = 1) -> None:
         """Raises ``MemoryError`` while there is still room for two more of the largest tensor so far."""
-        if not tensor.is_cpu:
+        if not tensor.is_cpu or tensor.layout != torch.strided:
             return
         size = tensor.numel() * tensor.element_size() * times
         self._unseen += size

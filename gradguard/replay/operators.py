@@ -89,11 +89,13 @@ class OperatorMode(_torch.DispatchMode):
         targets = traits.targets(args, kwargs)
         for target in targets:
             context.journal.before_write(target, traits.name, args)
+        if self._cursor.recording and traits.name.startswith("_foreach"):  # these count their writes further down
+            torch.autograd.graph.increment_version(targets)
         if context.in_island or not targets:
             return func(*args, **kwargs)
         target = targets[0]
-        if len(targets) == 1 and traits.touches_values and storage_address(target) in context.standins.by_storage:
-            return self._write_parameter(func, traits, target, args, kwargs)
+        if traits.touches_values and all(storage_address(t) in context.standins.by_storage for t in targets):
+            return self._write_parameters(func, traits, targets, args, kwargs)
         if self._wider and target.dtype in EPSILON and traits.name != "copy_":
             kept = {id(tensor) for tensor in targets}
             args, kwargs = map_tensors(lambda t: t if id(t) in kept else _like(t, target), (args, kwargs))
@@ -105,21 +107,24 @@ class OperatorMode(_torch.DispatchMode):
             target.copy_(self._rounding.results(traits.name, target))
         return result
 
-    def _write_parameter(self, func: Any, traits: Traits, target: Tensor, args: tuple[Any, ...], kwargs: Any) -> Any:
-        """The step rewrites a weight. Repeat the change itself, so that a shift moves the value that is consumed."""
-        source = self._context.standins.by_storage[storage_address(target)]
-        key = ("rewrite", source.name, traits.name)
+    def _write_parameters(self, func: Any, traits: Traits, targets: list[Tensor], args: Any, kwargs: Any) -> Any:
+        """The step rewrites weights. Repeat the change itself, so that a shift moves the value that is consumed."""
+        sources = [self._context.standins.by_storage[storage_address(target)] for target in targets]
+        key = ("rewrite", sources[0].name, traits.name)
         if self._cursor.recording:
-            source.written, before = True, target.clone()
-            self._context.recording.altered_by_design.add(str(source.name))
-            result = func(*args, **kwargs)
-            self._cursor.put(key, (before, target.clone()))
+            for source in sources:
+                source.written = True
+                self._context.recording.altered_by_design.add(str(source.name))
+            before, result = [target.clone() for target in targets], func(*args, **kwargs)
+            self._cursor.put(key, (before, [target.clone() for target in targets], result is None))
             return result
         recorded = self._cursor.take(key)
         if recorded is None:
             return func(*args, **kwargs)
-        before, after = recorded
-        return target.sub_(before).add_(after)
+        *values, returns_nothing = recorded
+        for target, old, new in zip(targets, *values, strict=True):
+            target.sub_(old).add_(new)
+        return None if returns_nothing else targets[0] if len(targets) == 1 else tuple(targets)
 
     def _run(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = self._context
@@ -182,7 +187,7 @@ class OperatorMode(_torch.DispatchMode):
             dtype = self._wider.get(value.dtype)
             if dtype is None:
                 return value
-            self._context.escaped |= id(value) in self._context.standins.sources
+            self._context.escaped |= self._context.standins.is_real(value)
             return value.conj().to(dtype).conj() if value.is_conj() else value.to(dtype)
         kind = type(value)
         if kind is tuple or kind is list:

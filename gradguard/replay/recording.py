@@ -1,6 +1,6 @@
 """What a replay in the real step's own dtypes tells about that step."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +66,8 @@ class Recording:
     loss: float = 0.0
     loss_epsilon: float = 1.0
     formats: Formats = field(default_factory=Formats)
+    outline: set[Hashable] = field(default_factory=set)
+    """Which functions ran from which lines, and which operators. A new entry means that new code has run."""
     operators: int = 0
     multiplications: int = 0
     """In matrix products, with those of convolutions weighted."""
@@ -95,6 +97,7 @@ class Recording:
 
     def count(self, operator: str, args: tuple[Any, ...], result: Any) -> None:
         self.operators += 1
+        self.outline.add(operator)
         if operator == "convolution":
             self.multiplications += CONVOLUTION_WEIGHT * result.numel() * args[1].shape[1:].numel()
         elif PRODUCTS.get(operator) == "matmul":

@@ -1,6 +1,7 @@
 """Copies that take the place of parameters and batch tensors, so that the real ones are never moved."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,6 +45,14 @@ class StandIns:
     def peek(self, tensor: Tensor) -> Tensor:
         """The stand-in if there already is a lasting one. Enough to answer questions about shapes."""
         return tensor if _torch.is_sharded(tensor) else self._kept.get(id(tensor), tensor)
+
+    def is_real(self, tensor: Tensor) -> bool:
+        """Whether this has a stand-in, or is a second ``Parameter`` on the memory of one that has."""
+        return id(tensor) in self.sources or storage_address(tensor) in self._real_addresses
+
+    @cached_property
+    def _real_addresses(self) -> set[int]:
+        return {storage_address(source.values) for source in self.sources.values() if source.name} - {0}
 
     def redirect(self, tensor: Tensor) -> Tensor:
         return self.leaf(tensor) if id(tensor) in self.sources else tensor

@@ -44,6 +44,9 @@ def _convolution(
     plain = x.dim() == 4 and not transposed and len(stride) == len(padding) == 2 and tuple(dilation) == (1, 1)
     if not (plain and x.is_cpu and x.dtype == torch.float64):
         return None
+    unusual = [tensor for tensor in (x, weight) if not tensor.is_contiguous()]
+    if not all(tensor.is_contiguous(memory_format=torch.channels_last) for tensor in unusual):
+        return None
     depthwise = 1 < groups == x.shape[1] == len(weight)
     if not depthwise and (groups > 1 or x.shape[2] * x.shape[3] > SMALL_IMAGE * stride[0] * stride[1]):
         return None
@@ -57,8 +60,7 @@ def _convolution(
             result.addcmul_(windows[..., row, column], weight[:, :, row, column, None])
     else:
         result = F.linear(windows.permute(0, 2, 3, 1, 4, 5).flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
-    channels_last = any(not tensor.is_contiguous() and tensor.stride(1) == 1 for tensor in (x, weight))
-    return result.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    return result.contiguous(memory_format=torch.channels_last if unusual else torch.contiguous_format)
 
 
 WIDE_KERNELS: dict[str, Callable[..., Any]] = {"_grouped_mm": _grouped_mm, "convolution": _convolution}

@@ -86,7 +86,9 @@ def _second_opinion(case: Case, findings: Findings, native: Outcome) -> Findings
     calls = [balance.ledger.graph.calls[index] for leak in balance.leaks for index in leak.account.calls]
     branches = replay.peers.max(max((call.branches for call in calls), default=0))
     if branches and not _clearly_wrong(case, free := replace(findings.plan, free_in_kernels=True)):
-        return _audit(case, free, native)
+        second = _audit(case, free, native)
+        if not second.broken:
+            return second
     if branches >= SEARCH and not _clearly_wrong(case, islands := replace(findings.plan, all_islands=True)):
         with suppress(Inconclusive):
             second = _audit(case, islands, native)

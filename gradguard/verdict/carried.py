@@ -1,8 +1,10 @@
-"""The cheapest path, for tensors that have passed before: no forward or backward pass in float64.
+"""The cheapest path, for a step that has passed before: no forward or backward pass in float64.
 
-It can only pass. It does not see what a C++ extension does to a tensor in place, so each tensor has been
-through a whole float64 forward first.
+It can only pass. It does not see what happens outside PyTorch's operators, such as in a C++ extension, so a step goes
+through a whole float64 forward first, whenever it runs new code, and at intervals.
 """
+
+from collections.abc import Hashable
 
 import torch
 
@@ -39,7 +41,13 @@ def should_carry(case: Case) -> bool:
     record = case.memory.carrying
     if record.pause or not (record.vouched and can_carry(case) and (case.is_coarse or _pays(case.replay.recording))):
         return False
-    return all(name in record.vouched or not case.profile.norm[name] for name in case.names)
+    return outline_of(case) <= record.vouched
+
+
+def outline_of(case: Case) -> set[Hashable]:
+    """The code that ran, its cuts, and whether each sampled tensor has a gradient."""
+    tensors = ((name, norm > 0) for name, norm in case.profile.norm.items())
+    return {*case.replay.recording.outline, *case.cut_sites, *tensors}
 
 
 def check_carried(case: Case, held: frozenset[Site]) -> Findings | None:
@@ -65,7 +73,7 @@ def _pays(recording: Recording) -> bool:
 def _survey(case: Case, profile: Profile, held: frozenset[Site]) -> Findings | None:
     gauge = CarriedGauge(case.replay, Plan(torch.float64, grad=False, resident=False, held=held))
     memory = case.memory
-    trusted = memory.carrying.vouched.difference(memory.null)
+    trusted = {n for n in profile.gradients if (n, True) in memory.carrying.vouched and n not in memory.null}
     result = survey(gauge, profile, quick=True, null=memory.still_null(profile), trusted=trusted)
     if gauge.lost:
         raise _Lost

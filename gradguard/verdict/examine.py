@@ -2,7 +2,7 @@
 
 from gradguard.errors import WAYS_OUT, Inconclusive, TryAgain
 from gradguard.verdict.audit import audit
-from gradguard.verdict.carried import can_carry, check_carried, should_carry
+from gradguard.verdict.carried import can_carry, check_carried, outline_of, should_carry
 from gradguard.verdict.case import Case, Findings
 from gradguard.verdict.compiled import check_compiled
 from gradguard.verdict.screen import screen
@@ -23,7 +23,7 @@ def _remember(case: Case, findings: Findings) -> None:
     if findings.broken:
         memory.carrying.vouched.clear()
         return
-    memory.carrying.vouched.update(name for name in case.names if case.profile.norm[name])
+    memory.carrying.vouched.update(outline_of(case))
     rough = [] if coarse else [name for name, distance in findings.distances.items() if distance > AGREEMENT / 3]
     memory.note_null(case.profile, findings.resolution, {*findings.unexercised, *rough})
 
@@ -41,7 +41,8 @@ def _decide(case: Case) -> Findings:
     raise Inconclusive(
         f"running the step again gives a loss of {replay.recording.loss:.7g}, "
         f"and the real one was {case.backprop.loss:.7g}. "
-        f"It depends on something that cannot be put back, such as a global. {WAYS_OUT}"
+        f"It depends on something that cannot be put back, such as a global, "
+        f"or on something that it skips in a replay. {WAYS_OUT}"
     )
 
 

@@ -1,6 +1,6 @@
 """What earlier checks learnt about a model. It saves work, and no failure rests on it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,20 +11,24 @@ from gradguard.report import Cut, Site
 
 REGROWTH = 30
 """Rounding noise varies by less than this factor from batch to batch."""
+LONGEST_STREAK = 15
+"""Carried checks in a row. A whole float64 forward then looks for what the carrier cannot see."""
 
 
 @dataclass
 class Carrying:
-    """Whether carried differences have been shown to be enough for this model."""
+    """Whether carried differences have been shown to be enough for this step."""
 
-    vouched: set[str] = field(default_factory=set)
-    """Tensors that have had a gradient in a passing check since the last failure."""
-    _misses: int = 0
+    vouched: set[Hashable] = field(default_factory=set)
+    """The outlines of all steps that have passed since the last failure."""
     pause: int = 0
-    """Checks to go before the next attempt."""
+    """Checks to go before the next attempt, counting the one under way."""
+    _misses: int = 0
+    _streak: int = 0
 
     def passed(self) -> None:
-        self._misses = 0
+        self._misses, self._streak = 0, (self._streak + 1) % LONGEST_STREAK
+        self.pause = 0 if self._streak else 2
 
     def missed(self, *, for_long: bool = False) -> None:
         """Each miss in a row doubles the pause, so a step that cannot be carried wastes few attempts."""

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.replay.carry.attention import FUSED_ATTENTION
-from gradguard.replay.carry.differences import GAIN, Call, differences_in
+from gradguard.replay.carry.differences import CARRIED, GAIN, Call, differences_in
 from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Shift
 from gradguard.replay.traits import traits_of
 from gradguard.step.snapshot import LARGE
 from gradguard.tensors import is_strided, storage_address, tensors_in
 
+_OVERWRITES = frozenset({"copy_", "fill_", "zero_"})
 _LOST = torch.empty(0, dtype=torch.bool, device="meta")
 """Marks memory whose difference is not known. So is that of everything made from it."""
 
@@ -44,7 +45,9 @@ class Carrier(_torch.DispatchMode):
 
     def difference_in(self, loss: Tensor) -> float:
         difference = self._lookup(loss)
-        return 0.0 if difference is None else nan if difference is _LOST else difference.item() / GAIN
+        if difference is None:
+            return nan if self._gave_up else 0.0
+        return nan if difference is _LOST else difference.item() / GAIN
 
     def expose(self, tensors: Iterable[Tensor]) -> None:
         """These are read outside any operator, so they may come back into any later result without a difference."""
@@ -56,8 +59,14 @@ class Carrier(_torch.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         traits, kwargs = traits_of(func), kwargs or {}
-        if traits.is_view or not traits.touches_values:
-            return func(*args, **kwargs)
+        if traits.is_view:
+            return self._view(func, args, kwargs)
+        if not traits.touches_values:
+            result = func(*args, **kwargs)
+            self._lose([] if traits.written else tensors_in(result))  # an extension may fill an empty tensor unseen
+            return result
+        if traits.name in _OVERWRITES:
+            self._before_overwrite(*tensors_in(args))
         statistics = traits.statistics(args)
         read = (*args[:3], None, None, *args[5:]) if statistics else args
         moved = {id(t): known for t in tensors_in((read, kwargs)) if (known := self._lookup(t)) is not None}
@@ -76,6 +85,22 @@ class Carrier(_torch.DispatchMode):
         if outputs := _new_among(tensors_in(result), args):
             self._follow(call, outputs)
         return result
+
+    def _view(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Down here ``reshape``, ``contiguous`` and ``to`` call themselves views even when they copy."""
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and _new_among([result], args) and (known := self._lookup(args[0])) is not None:
+            if known is _LOST or result.dtype not in CARRIED or not is_strided(result):
+                self._lose([result])
+            else:
+                self._attach(result, func(known, *args[1:], **kwargs))
+        return result
+
+    def _before_overwrite(self, target: Tensor, *read: Tensor) -> None:
+        if is_strided(target) and target.nbytes == (storage := target.untyped_storage()).nbytes():
+            from_itself = any(not is_strided(other) or other.untyped_storage() is storage for other in read)
+            if not from_itself:
+                self._differences.pop(storage, None)
 
     def _follow(self, call: Call | None, outputs: list[Tensor]) -> None:
         if call is not None and call.traits.name in FUSED_ATTENTION:

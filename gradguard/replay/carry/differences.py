@@ -14,6 +14,7 @@ from gradguard.errors import is_out_of_memory
 from gradguard.replay.traits import Traits
 from gradguard.tensors import is_strided, map_tensors, tensors_in
 
+CARRIED = (torch.float32, torch.float64)
 GAIN = 2.0**26
 """Differences are stored this much larger than they are, which keeps them clear of float32's slow denormals."""
 PIECE_ON_CPU, PIECE_ELSEWHERE = 1 << 17, 1 << 24
@@ -61,9 +62,7 @@ LINEAR: dict[str, Linearity] = {
 def differences_in(call: Call, results: list[Tensor]) -> list[Tensor] | None:
     """For the first of ``results`` or for all, or None if they cannot be had. A write may update its own in place."""
     inexact = [out for out in results if out.is_floating_point() or out.is_complex()]
-    if call.traits.seeded or not all(
-        out.dtype in (torch.float32, torch.float64) and is_strided(out) for out in inexact
-    ):
+    if call.traits.seeded or not all(out.dtype in CARRIED and is_strided(out) for out in inexact):
         return None
     if not inexact:
         return []
@@ -90,22 +89,27 @@ def _linearity_of(call: Call) -> Linearity | None:
 
 def _through_linear(call: Call, linearity: Linearity) -> Tensor:
     func, traits, args, kwargs, moved = call
-
-    def difference(value: Any, moves: bool = True) -> Any:
-        if isinstance(value, Tensor):
-            return moved[id(value)] if moves and id(value) in moved else value.new_zeros(()).expand(value.shape)
-        return [difference(item) for item in value] if isinstance(value, list | tuple) else value and type(value)(0)
-
     terms: list[Tensor] = []
     for factor in [i for i in linearity.factors if id(args[i]) in moved] or linearity.factors[:1] or (-1,):
         term = [
-            difference(arg, i == factor or not terms) if i == factor or i in linearity.addends else arg
+            _difference(arg, moved if i == factor or not terms else {})
+            if i == factor or i in linearity.addends
+            else arg
             for i, arg in enumerate(args)
         ]
         if traits.written and (linearity.factors or id(args[0]) not in moved):
             term[0] = term[0].clone()
         terms.append(tensors_in(func(*term, **kwargs))[0])
     return terms[0].add_(terms[1]) if terms[1:] else terms[0]
+
+
+def _difference(value: Any, moved: dict[int, Tensor]) -> Any:
+    """Zero for whatever does not move."""
+    if isinstance(value, Tensor):
+        return moved[id(value)] if id(value) in moved else value.new_zeros(()).expand(value.shape)
+    if isinstance(value, list | tuple):
+        return [_difference(item, moved) for item in value]
+    return value and type(value)(0)
 
 
 def _through_any(call: Call, into: list[Tensor]) -> None:
@@ -147,19 +151,19 @@ def _axis_of_rows(call: Call, result: Tensor) -> int | None:
 
 
 def _both_sides(call: Call) -> list[tuple[list[Any], dict[str, Any]]]:
-    """The arguments in float64, moved forwards and backwards by their differences."""
-
-    def sides(value: Any) -> tuple[Any, Any]:
-        if isinstance(value, list | tuple):
-            pairs = [sides(item) for item in value]
-            return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        if not (isinstance(value, Tensor) and value.is_floating_point()):
-            return (torch.float64, torch.float64) if value is torch.float32 else (value, value)
-        wide = value.to(torch.float64, copy=True)
-        if id(value) not in call.moved:
-            return wide, wide.clone() if call.traits.written else wide
-        difference = call.moved[id(value)].to(torch.float64, copy=True)
-        return wide.add_(difference, alpha=1 / GAIN), torch.sub(wide, difference, alpha=2 / GAIN, out=difference)
-
-    both = zip(sides(call.args), sides(list(call.kwargs.values())), strict=True)
+    both = zip(_sides(call.args, call), _sides(list(call.kwargs.values()), call), strict=True)
     return [(args, dict(zip(call.kwargs, values, strict=True))) for args, values in both]
+
+
+def _sides(value: Any, call: Call) -> tuple[Any, Any]:
+    """``value`` in float64, moved forwards and backwards by its difference."""
+    if isinstance(value, list | tuple):
+        pairs = [_sides(item, call) for item in value]
+        return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    if not (isinstance(value, Tensor) and value.is_floating_point()):
+        return (torch.float64, torch.float64) if value is torch.float32 else (value, value)
+    wide = value.to(torch.float64, copy=True)
+    if id(value) not in call.moved:
+        return wide, wide.clone() if call.traits.written else wide
+    difference = call.moved[id(value)].to(torch.float64, copy=True)
+    return wide.add_(difference, alpha=1 / GAIN), torch.sub(wide, difference, alpha=2 / GAIN, out=difference)
