@@ -215,6 +215,7 @@ MODELS = {
     "Llama": Model(llama, tokens(8, 64, 1000), "layers.2.mlp.up_proj"),
     "Mixtral": Model(mixtral, tokens(8, 64, 1000), "layers.2.self_attn.v_proj"),
     "Residual MLP": Model(lambda: residual_mlp(8, 256), vectors(512)),
+    "Residual MLP, deep and 32 wide": Model(lambda: residual_mlp(40, 32), vectors(32)),
     "Residual MLP, 10 times the parameters": Model(lambda: residual_mlp(8, 816), vectors(512)),
     "Residual MLP, 10 times the tensors": Model(lambda: residual_mlp(86, 256), vectors(512)),
 }

@@ -16,6 +16,7 @@ from torch.utils import _python_dispatch, _pytree
 
 ModuleHookFunction = _functions.BackwardHookFunction
 without_function_modes = torch._C.DisableTorchFunction
+without_dispatch_modes = torch._C._DisableTorchDispatch
 with_function_modes = torch._C._EnableTorchFunction
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten

@@ -16,6 +16,7 @@ from torch import nn
 import gradguard
 from gradguard import BrokenGradientError, GradGuard, GradGuardWarning
 from gradguard.callbacks.schedule import Schedule
+from gradguard.replay.operators import OperatorMode
 from tests.helpers import FIRST, Apply, Fault, Net, assert_passes, batches, bits, first_report, fit, harmless, trace_of
 
 
@@ -368,3 +369,17 @@ def test_one_line_that_several_modules_run_gets_one_row():
     assert len(report.culprits) == 2
     (row,) = (line for line in str(report).splitlines() if "where" in line)
     assert "middle.0" in row and "middle.2" in row
+
+
+def test_only_calls_that_need_nothing_bypass_the_operator_mode(monkeypatch):
+    def noted(self, func, types, args=(), kwargs=None, original=OperatorMode.__torch_dispatch__):
+        if self._plan.shortcuts:
+            seen.add(func.__name__.partition(".")[0])
+        return original(self, func, types, args, kwargs)
+
+    seen = set()
+    monkeypatch.setattr(OperatorMode, "__torch_dispatch__", noted)
+    layers = nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout()
+    assert_passes(harmless(lambda: Net(nn.Sequential(*copy.deepcopy(layers))), data=lambda: batches(1)))
+    assert {"native_batch_norm", "relu", "bernoulli_"} <= seen
+    assert not {"addmm", "tanh"} & seen

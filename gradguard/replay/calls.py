@@ -17,6 +17,7 @@ from gradguard.replay.kernels import forward_alone, run_kernel
 from gradguard.replay.plan import Run
 from gradguard.replay.promotion import FROM_NUMBERS, NEEDS_GRAD, Promotion
 from gradguard.replay.shards import GatherShards
+from gradguard.replay.shortcuts import directly, learning
 from gradguard.replay.sites import definition
 from gradguard.replay.standins import source_of
 from gradguard.report import Site
@@ -78,6 +79,10 @@ class CallMode(TorchFunctionMode):
             run = partial(run_kernel, context, func, run)
         elif func is Tensor.register_hook and hook_site(context, args[1]) in self._plan.repaired:
             args = (args[0], lambda grad: None)
+        elif context.native.recording:
+            run = partial(learning, context, func, run)
+        elif self._plan.shortcuts and context.recording.plain.get(func):
+            run = partial(directly, context, run)
         return self._call(func, run, args, kwargs)
 
     def _take_note(self, func: Any, args: tuple[Any, ...]) -> None:

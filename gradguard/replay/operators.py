@@ -30,6 +30,8 @@ class OperatorMode(_torch.DispatchMode):
         traits, carrier = traits_of(func), self._context.carrier
         if carrier is not None and not traits.is_view and _torch.bypassed_function_modes():
             carrier.give_up()  # an extension is at work, and may read memory unseen
+        if self._cursor.recording:
+            self._context.recording.attended += traits.needs_attention or "dtype" in (kwargs or ())
         with _torch.without_function_modes():
             if traits.is_view:
                 return self._view(func, traits, args, kwargs or {})

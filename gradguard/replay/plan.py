@@ -44,6 +44,8 @@ class Plan:
     """Keep saved tensors, for steps that call autograd themselves."""
     resident: bool = True
     """Build all stand-ins at once and put them into the modules. Otherwise each is built when it is used."""
+    shortcuts: bool = False
+    """Calls that the recording found plain bypass the operator mode."""
     held: frozenset[Site] = frozenset()
     """Cuts whose values stay as they were at the unshifted parameters."""
     all_islands: bool = False

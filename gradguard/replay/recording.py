@@ -69,6 +69,10 @@ class Recording:
     outline: set[Hashable] = field(default_factory=set)
     """Which functions ran from which lines, and which operators. A new entry means that new code has run."""
     operators: int = 0
+    attended: int = 0
+    """Operators that a replay has to hold, replace or watch."""
+    plain: dict[Any, bool] = field(default_factory=dict)
+    """For each function, whether it ran none of those."""
     multiplications: int = 0
     """In matrix products, with those of convolutions weighted."""
     cuts: dict[Site, CutSource] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.replay.always_held import ALWAYS_HELD
 from gradguard.replay.branches import BRANCHES, Rule
+from gradguard.replay.wide_kernels import WIDE_KERNELS
 from gradguard.tensors import tensors_in
 
 _BATCH_NORMS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
@@ -27,6 +28,7 @@ class Traits:
     seeded: bool
     foreign: bool
     collective: bool
+    needs_attention: bool
     reads_only_shapes: bool
     touches_values: bool
     """False for operators that only allocate, or change a tensor's shape."""
@@ -44,6 +46,7 @@ def traits_of(op: Any) -> Traits:
     namespace, name, written, is_view = _torch.describe_operator(op)
     stem, writes_elsewhere = name.rstrip("_"), any(position > 0 for position, _ in written)
     rule = None if writes_elsewhere or namespace != "aten" else BRANCHES.get(stem) or ALWAYS_HELD.get(stem)
+    seeded = torch.Tag.nondeterministic_seeded in op.tags
     return Traits(
         name=name,
         stem=stem,
@@ -51,7 +54,8 @@ def traits_of(op: Any) -> Traits:
         is_view=is_view and name != "lift_fresh",
         rule=rule,
         is_branch=stem in BRANCHES,
-        seeded=torch.Tag.nondeterministic_seeded in op.tags,
+        seeded=seeded,
+        needs_attention=bool(rule) or seeded or namespace != "aten" or name in (*WIDE_KERNELS, "lift_fresh"),
         foreign=namespace not in ("aten", "prim", "profiler") and "c10d" not in namespace,
         collective="c10d" in namespace and not name.startswith(("wait", "_wrap")),
         reads_only_shapes=name.endswith("_like") or name.startswith("new_"),

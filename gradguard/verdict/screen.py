@@ -27,7 +27,10 @@ def screen(case: Case) -> Findings | None:
     try:
         for held in dict.fromkeys((case.known_cuts, case.all_cuts)):
             replay.seeds.setstate(draws)  # along the same directions, only the cuts can make the difference
-            gauge = LossGauge(replay, Plan(torch.float64, grad=False, resident=False, held=held))
+            gauge = LossGauge(
+                replay,
+                Plan(torch.float64, grad=False, resident=False, shortcuts=not replay.recording.has_backward, held=held),
+            )
             result = survey(gauge, profile, quick=True, null=case.memory.still_null(profile))
             if result.objection is None:
                 return replace(agreement(gauge, profile, result), needed_cuts=needed)

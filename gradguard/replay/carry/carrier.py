@@ -63,7 +63,8 @@ class Carrier(_torch.DispatchMode):
             return self._view(func, args, kwargs)
         if not traits.touches_values:
             result = func(*args, **kwargs)
-            self._lose([] if traits.written else tensors_in(result))  # an extension may fill an empty tensor unseen
+            if not traits.written:  # an extension may fill an empty tensor unseen
+                self._lose(out for out in tensors_in(result) if out.is_floating_point())
             return result
         if traits.name in _OVERWRITES:
             self._before_overwrite(*tensors_in(args))
