@@ -1,8 +1,8 @@
 """Peak memory with and without the guard, each in a process of its own."""
 
-import resource
 import subprocess
 import sys
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -15,11 +15,10 @@ REPEATS = 3
 
 
 def peak_megabytes() -> float:
-    return (
-        torch.cuda.max_memory_allocated() / 1e6
-        if DEVICE == "cuda"
-        else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    )
+    """Not ``ru_maxrss``, which a new process inherits from its parent."""
+    if DEVICE == "cuda":
+        return torch.cuda.max_memory_allocated() / 1e6
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 def peak_memory() -> None:

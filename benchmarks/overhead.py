@@ -1,9 +1,10 @@
 """What a default run pays, timed from outside the guard.
 
-Two whole runs differ by more than 1% on any shared machine. So each part is measured against its own neighbours.
+Two whole runs differ by more than 1% on any shared machine. So each part is measured where the model's noise is not.
 """
 
 import tempfile
+from collections.abc import Callable
 from statistics import median
 from typing import Any
 
@@ -12,25 +13,39 @@ import torch
 from pytorch_lightning.loggers import TensorBoardLogger
 
 from benchmarks.measure import Stopwatch, header, now, row
-from benchmarks.models import MODELS, Lit, Model, fit
+from benchmarks.models import MODELS, Batch, Lit, Model, fit
 from gradguard import GradGuard
 
-STEPS, PAIRS = 2000, 200
+STEPS, BATCHES = 2000, 100
 
 
-class _EveryOtherBatch(Stopwatch):
-    """Takes the guard out of the trainer for the odd batches."""
+class _Bare(Lit):
+    """Times its own forward and backward, and makes no update. The rest of a batch is Lightning and its callbacks."""
 
-    def __init__(self, guard: GradGuard) -> None:
-        super().__init__()
-        self._guard = guard
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+        self.busy: list[float] = []
 
-    def on_train_batch_start(self, trainer: pl.Trainer, *args: Any) -> None:
-        super().on_train_batch_start()
-        self._guarded = len(trainer.callbacks) > 1
+    def training_step(self, batch: Batch, index: int) -> torch.Tensor:
+        began, loss = now(), self.model(*batch)
+        self.busy.append(now() - began)
+        return loss
 
-    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
-        trainer.callbacks = [self] if self._guarded else [self, self._guard]
+    def backward(self, loss: torch.Tensor) -> None:
+        began = now()
+        loss.backward()
+        self.busy[-1] += now() - began
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return _NoUpdate(self.parameters(), {})
+
+
+class _NoUpdate(torch.optim.Optimizer):
+    def step(self, closure: Callable[[], Any]) -> Any:
+        return closure()
+
+    def zero_grad(self) -> None:
+        """Without an update the gradients may as well add up."""
 
 
 class _Mark(pl.Callback):
@@ -39,11 +54,13 @@ class _Mark(pl.Callback):
 
 
 def _between_checks(model: Model) -> float:
-    """The share of a step that the NaN watch and the hooks add."""
-    watch = _EveryOtherBatch(guard := GradGuard(every_n_steps=10 * STEPS))
-    fit(Lit(model.build()), [model.batch() for _ in range(2 * PAIRS + 2)], [watch, guard])
-    seconds = watch.seconds[2:]
-    return median(guarded / plain - 1 for guarded, plain in zip(seconds[::2], seconds[1::2], strict=True))
+    """The seconds that the NaN watch and the hooks add to a step."""
+
+    def around_the_model(*guards: GradGuard) -> float:
+        fit(module := _Bare(model.build()), [model.batch() for _ in range(BATCHES)], [watch := Stopwatch(), *guards])
+        return median(whole - busy for whole, busy in zip(watch.seconds, module.busy, strict=True))
+
+    return around_the_model(GradGuard()) - around_the_model()
 
 
 def _bare_read(model: torch.nn.Module, batch: tuple[torch.Tensor, ...]) -> float:
@@ -65,7 +82,7 @@ def default_overhead() -> None:
         seconds, checked = watch.seconds, [report.step for report in guard.reports]
         extra = sum(seconds[step] - median(seconds[step + 1 : step + 20] or seconds) for step in checked)
         training = sum(seconds) - extra
-        checks, always = (extra + after.time - before.time) / training, _between_checks(model)
+        checks, always = (extra + after.time - before.time) / training, _between_checks(model) * STEPS / training
         read = median(_bare_read(module.model, model.batch()) for _ in range(20)) * STEPS / training
         shares = (f"{share:.2%}" for share in (checks, always, checks + always, read))
         row(name, f"{1e3 * training / STEPS:.0f}", len(checked), *shares)

@@ -17,7 +17,7 @@ from gradguard.replay.carry.attention import FUSED_ATTENTION
 from gradguard.replay.carry.differences import CARRIED, GAIN, Call, differences_in
 from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Shift
-from gradguard.replay.traits import traits_of
+from gradguard.replay.traits import Traits, traits_of
 from gradguard.step.snapshot import LARGE
 from gradguard.tensors import is_strided, storage_address, tensors_in
 
@@ -68,6 +68,9 @@ class Carrier(_torch.DispatchMode):
             return result
         if traits.name in _OVERWRITES:
             self._before_overwrite(*tensors_in(args))
+        return self._compute(func, traits, args, kwargs)
+
+    def _compute(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         statistics = traits.statistics(args)
         read = (*args[:3], None, None, *args[5:]) if statistics else args
         moved = {id(t): known for t in tensors_in((read, kwargs)) if (known := self._lookup(t)) is not None}
