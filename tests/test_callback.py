@@ -49,7 +49,7 @@ def test_the_default_schedule_spends_its_budget_and_no_more(budget, watch):
         if due:
             schedule.check_seconds += 4.0
             schedule.checked(batch, 4.0)
-    assert 0.9 * budget < schedule.overhead <= budget
+    assert 0.8 * budget < schedule.overhead <= 0.9 * budget
 
 
 def test_both_lightning_packages_accept_the_bare_callback():

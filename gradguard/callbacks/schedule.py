@@ -9,6 +9,8 @@ EARLY = (0, 3, 15)
 """By default these batches are checked whatever it costs: most faults are there from the start."""
 LEAST_SHARE = 0.25
 """However much the NaN watch takes, checks keep this share of the budget."""
+AIM = 0.9
+"""The share of the budget that is planned for. Timed from outside, a run pays a little more than our clock shows."""
 HOOK_SECONDS = 3e-4
 """Set aside for each batch's calls into the callback, which its own clock does not see."""
 
@@ -45,7 +47,7 @@ class Schedule:
         if batch < EARLY[-1] or not self._steps or not self._checks:
             return next((early for early in EARLY if early > batch), batch + EARLY[1])
         step = max(median(self._steps), 1e-6)
-        share = self._budget - self.watch_seconds / self.training_seconds - HOOK_SECONDS / step
+        share = AIM * self._budget - self.watch_seconds / self.training_seconds - HOOK_SECONDS / step
         share = max(share, LEAST_SHARE * self._budget)
         debt = max(0.0, self.check_seconds - share * self.training_seconds)
         return batch + max(1, ceil((debt + median(self._checks)) / (share * step)))
