@@ -112,26 +112,25 @@ class LossGauge(Gauge):
         if not self.plan.resident and replay.peers.any(outcome.escaped):
             self.plan, self._tape = replace(self.plan, resident=True), Tape()
             outcome = replay.run(self.plan, Cursor(self._tape, recording=True))
-        self.loss = self._total(outcome.loss)
+        self.loss = self.replay.total_loss(outcome.loss)
         self.island_epsilon = replay.peers.max(outcome.island_epsilon)
 
     def measure_noise(self) -> None:
         """A loss that is a small difference of large terms has fewer good digits than its size suggests."""
         plans = [replace(self.plan, rounding_seed=seed, round_finely=True) for seed in range(2)]
-        losses = [self._total(self.replay.run(plan, Cursor(self._tape, recording=False)).loss) for plan in plans]
+        losses = [
+            self.replay.total_loss(self.replay.run(plan, Cursor(self._tape, recording=False)).loss) for plan in plans
+        ]
         noise = max(abs(loss - self.loss) for loss in losses) / 4  # the imitation rounds twice, and exact values too
         jump = 1e6 * self.epsilon * max(abs(self.loss), self.replay.scale)  # more than that is a branch, not rounding
         self.replay.loss_noise[self.plan.dtype] = noise if self.exact and noise < jump else 0.0
-
-    def _total(self, loss: float) -> float:
-        return self.replay.peers.total(loss * self.replay.scale)
 
     def read(self, direction: Direction, points: Points, stride: float = 1.0, free: Collection[Site] = ()) -> Reading:
         plan = replace(self.plan, held=self.plan.held.difference(free))
 
         def at(multiple: float) -> float:
             shifted = replace(plan, shift=direction.times(multiple), stride=stride * abs(multiple))
-            return self._total(self.replay.run(shifted, Cursor(self._tape, recording=False)).loss)
+            return self.replay.total_loss(self.replay.run(shifted, Cursor(self._tape, recording=False)).loss)
 
         return self._differentiate(at, points)
 
@@ -169,11 +168,11 @@ class CompiledGauge(Gauge):
     def __init__(self, replay: Replay) -> None:
         self.replay, self.plan = replay, Plan()
         self.local_loss = replay.run_compiled(self.plan).loss
-        self.loss = replay.peers.total(self.local_loss * replay.scale)
+        self.loss = replay.total_loss(self.local_loss)
 
     def read(self, direction: Direction, points: Points, stride: float = 1.0) -> Reading:
         def at(multiple: float) -> float:
             loss = self.replay.run_compiled(replace(self.plan, shift=direction.times(multiple))).loss
-            return self.replay.peers.total(loss * self.replay.scale)
+            return self.replay.total_loss(loss)
 
         return self._differentiate(at, points)

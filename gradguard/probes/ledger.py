@@ -60,7 +60,7 @@ class Ledger(Gauge):
         finally:
             self.graph.close()
         self.gradients = outcome.gradients
-        self.loss = replay.peers.total(outcome.loss * replay.scale)
+        self.loss = replay.total_loss(outcome.loss)
         self.island_epsilon = replay.peers.max(outcome.island_epsilon)
         self.accounts: list[Account] = []
         self._postings: dict[Hashable, list[_Posting]] = defaultdict(list)

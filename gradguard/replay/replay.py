@@ -70,6 +70,10 @@ class Replay:
     def next_seed(self) -> int:
         return self.seeds.getrandbits(48)
 
+    def total_loss(self, loss: float) -> float:
+        """The sum over ranks, in the scale of the gradient under test."""
+        return self.peers.total(loss * self.scale)
+
     def record(self, plan: Plan | None = None) -> Outcome:
         """Run in the real step's dtypes, and make that the recording that later replays follow."""
         plan = plan or Plan()

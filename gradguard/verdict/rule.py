@@ -38,7 +38,7 @@ def check_rule(case: Case, plan: Plan, gradients: Gradients, loss: float) -> Fin
         if case.memory.has_surrogates or replay.peers.any(error.out_of_memory) or not gauge.exact:
             raise
         raise TooFaint(f"the gradient seems wrong, but following the graph to confirm that raised {error}.") from None
-    expected = replay.peers.total(loss * replay.scale)
+    expected = replay.total_loss(loss)
     if not abs(ledger.loss - expected) <= 1e3 * max(
         ledger.digit, ledger.epsilon * max(profile.reaches(gradients), default=0)
     ):
