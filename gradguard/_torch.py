@@ -16,7 +16,7 @@ from torch.utils import _python_dispatch, _pytree
 
 ModuleHookFunction = _functions.BackwardHookFunction
 without_function_modes = torch._C.DisableTorchFunction
-without_dispatch_modes = torch._C._DisableTorchDispatch
+running_frames = sys._current_frames
 with_function_modes = torch._C._EnableTorchFunction
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
@@ -29,17 +29,29 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False  # replays already run eagerly, and the wrapper costs more than most operators
 
 
-class unobserved:
+class without_dispatch_modes:
+    """Takes the modes off their stack. Switching dispatch off would hand a wrapper subclass, which has no memory of
+    its own, to a kernel that reads it."""
+
+    def __enter__(self) -> None:
+        self._modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+
+    def __exit__(self, *exception: Any) -> None:
+        while self._modes:
+            torch._C._push_on_torch_dispatch_stack(self._modes.pop())
+
+
+class unobserved(without_dispatch_modes):
     """Hide our own tensor work from the modes that watch a replay."""
 
     def __enter__(self) -> None:
-        self._guards = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
-        for guard in self._guards:
-            guard.__enter__()
+        self._functions = torch._C.DisableTorchFunction()
+        self._functions.__enter__()
+        super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(*exception)
+        super().__exit__()
+        self._functions.__exit__(*exception)
 
 
 def bypassed_function_modes() -> bool:
@@ -138,6 +150,12 @@ def matmul_precision(device: torch.device, kind: str) -> str:
 def is_compile_wrapper(frame: FrameType) -> bool:
     """Whether ``frame`` is the door into a ``torch.compile`` region, which is there even when running eagerly."""
     return frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename.endswith("eval_frame.py")
+
+
+def never_compile(function: Any) -> None:
+    """Keep Dynamo out of ``function`` and of all that it calls, at no cost for each call."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
 
 
 def caller() -> FrameType:

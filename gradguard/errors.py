@@ -41,6 +41,9 @@ class TryAgain(Inconclusive):
 class Abort(BaseException):
     """Unwinds a replay through user code that may catch ``Exception``. Never reaches the user."""
 
+    def __init__(self, reason: str = "", *, ways_out: bool = False) -> None:
+        super().__init__(f"{reason} {WAYS_OUT}" if ways_out else reason)
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -72,6 +72,11 @@ def is_strided(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (wrapper or tensor.is_nested)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is dense and has values of its own: not lazy, sharded, nested or a quantised wrapper."""
+    return not torch.nn.parameter.is_lazy(tensor) and is_strided(tensor) and not (tensor.is_meta or tensor.is_quantized)
+
+
 def storage_address(tensor: Tensor) -> int:
     """Zero for tensors that have no plain storage."""
     try:

@@ -401,7 +401,7 @@ def test_state_in_odd_places():
     sound_and_caught(Odd)
 
 
-def test_an_iterator_that_nothing_can_replace_is_named_before_any_replay():
+def test_an_iterator_in_a_tuple_loses_no_item():
     class Paired(SecondStream):
         def __init__(self):
             super().__init__(1.0, None)
@@ -410,9 +410,7 @@ def test_an_iterator_that_nothing_can_replace_is_named_before_any_replay():
 
         stream = property(lambda self: self.pair[0], lambda self, value: None, lambda self: None)
 
-    run = harmless(Paired)
-    assert run.verdicts == ["inconclusive"] * 3
-    assert "self.pair[0]" in run.reports[0].reason
+    assert_passes(harmless(Paired), at_least=3)
 
 
 def test_a_teacher_that_the_step_averages_with_one_foreach_call():

@@ -268,8 +268,10 @@ def test_under_inference_mode():
 
 def test_a_loss_that_pulls_from_an_iterator_loses_no_item():
     model, items = nn.Linear(2, 1), iter(torch.ones(3, 2))
-    assert "items" in check_model(model, lambda: model(next(items)).sum()).reason
-    assert len(list(items)) == 3
+    assert check_model(model, lambda: model(next(items)).sum())
+    rows = (row for row in items)
+    assert "rows" in check_model(model, lambda: model(next(rows)).sum()).reason
+    assert len(list(rows)) == 3
 
 
 def test_the_default_step_stays_inside_the_domain():

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradguard.step.reach import reach
+from gradguard.step.reach import tensors_within
 
 
 def smaller(value: Any, size: int, keep: int) -> Any:
@@ -32,5 +32,5 @@ def smaller(value: Any, size: int, keep: int) -> Any:
 
 
 def batch_size(batch: Any) -> int:
-    tensors = reach([("batch", batch)], lambda value: False).tensors
+    tensors = tensors_within(batch)
     return next((len(tensor) for tensor in tensors if tensor.dim()), 0)

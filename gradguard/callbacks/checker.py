@@ -36,7 +36,7 @@ class Checker:
     def save_state(self, arguments: tuple[Any, ...], *, with_weights: bool = False) -> Start | Exception:
         weights = [p for p in self._module.parameters() if p.requires_grad] if with_weights else []
         try:
-            return rerun.start_of(self._trainer, self._module, arguments, [*self.memory.must_copy.values(), *weights])
+            return rerun.start_of(self._trainer, self._module, arguments, weights, self.memory.must_copy)
         except Exception as error:
             return error.with_traceback(None)
 
@@ -81,7 +81,6 @@ class Checker:
         self, batch: Any, loss_fn: Any, names: list[str], policy: Policy, peers: Peers, seed: int
     ) -> Report:
         step = self._step(rerun.start_of(self._trainer, self._module, (batch,)), (), 0, peers)
-        step.start.streams.fixed.clear()  # the user vouches for this loss
         step = replace(step, run=partial(rerun.supplied_loss, self._trainer, self._module, batch, loss_fn))
         report = check(step, names, policy, self.memory, seed)
         return report._with_note("The loss that was checked is loss_fn's, and not training_step's.")
@@ -133,7 +132,7 @@ class Checker:
         return Ranks(self._trainer.strategy.root_device) if self.distributed else Peers()
 
     def _step(self, start: Start, arguments: tuple[Any, ...], ordinal: int, peers: Peers) -> Step:
-        states = start.snapshot.tensors
+        states = start.tensors
         parameters = {
             name: p
             for name, p in self._module.named_parameters()

@@ -110,11 +110,13 @@ class Fit:
             with self._clock.charging():
                 attempt.start = self._checker.save_state(arguments, with_weights=self._selection.spans_updates)
                 if isinstance(attempt.start, Start) and self._options.loss_fn is None:
-                    attempt.start.streams.tap()
+                    attempt.start.listener.turn(on=True)
         elif self._watching:
             self._watch.before_forward()
         result = original(*arguments)
         loss = rerun.loss_in(result)
+        if isinstance(attempt.start, Start):
+            attempt.start.listener.turn(on=False)
         if not self._module.automatic_optimization:
             self._release_state()
         elif isinstance(loss, Tensor):
@@ -224,7 +226,7 @@ class Fit:
 
     def _release_state(self) -> None:
         if self._attempt is not None and isinstance(self._attempt.start, Start):
-            self._attempt.start.streams.untap()
+            self._attempt.start.listener.turn(on=False)
         self._attempt = None
 
     def _eligible(self) -> dict[str, Tensor]:

@@ -16,9 +16,8 @@ from gradguard.step.step import Start
 
 _MODULES = _lightning.classes("LightningModule")
 _LIGHTNINGS_OWN = (
-    *_lightning.classes("Trainer"),
     *_lightning.classes("loggers.Logger"),
-    *_lightning.classes("strategies.Strategy"),
+    *_lightning.classes("profilers.Profiler"),
 )
 
 
@@ -27,15 +26,22 @@ class _Reached(Abort):
         self.loss = loss
 
 
-def start_of(trainer: Any, module: Any, arguments: Any, always_copy: Any = ()) -> Start:
+def start_of(trainer: Any, module: Any, arguments: Any, always_copy: Any = (), whole: Any = None) -> Start:
     others = {"trainer.datamodule": trainer.datamodule}
     return Start(
-        module, arguments, others=others, skip=lambda value: isinstance(value, _LIGHTNINGS_OWN), always_copy=always_copy
+        module,
+        arguments,
+        others=others,
+        skip=lambda value: isinstance(value, _LIGHTNINGS_OWN),
+        always_copy=always_copy,
+        host=trainer,
+        whole=whole,
     )
 
 
-def training_loss(trainer: Any, module: Any, arguments: tuple[Any, ...], ordinal: int) -> Tensor:
+def training_loss(trainer: Any, module: Any, arguments: tuple[Any, ...], ordinal: int, see: Any) -> Tensor:
     """The loss of the step or, under manual optimization, the one given to its ``ordinal``-th backward."""
+    trainer, module, arguments = see(trainer), see(module), see(arguments)
     with disconnected(trainer, module) as shadows:
         if not module.automatic_optimization:
             turns = iter(range(ordinal, -1, -1))
@@ -59,7 +65,8 @@ def loss_in(result: Any) -> Any:
     return result.get("loss") if not isinstance(result, Tensor) and isinstance(result, Mapping) else result
 
 
-def supplied_loss(trainer: Any, module: Any, batch: Any, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
+def supplied_loss(trainer: Any, module: Any, batch: Any, loss_fn: Callable[[Any, Any], Tensor], see: Any) -> Tensor:
+    trainer, module, batch = see(trainer), see(module), see(batch)
     with disconnected(trainer, module):
         loss = loss_fn(module, batch)
     if not isinstance(loss, Tensor) or loss.numel() != 1:

@@ -18,8 +18,8 @@ from gradguard.outputs.batches import decode, encode
 from gradguard.outputs.plain import as_json
 from gradguard.report import Report
 from gradguard.step.generators import GlobalGenerators
-from gradguard.step.snapshot import is_plain
 from gradguard.step.step import Start
+from gradguard.tensors import is_plain
 
 FORMAT_VERSION = 1
 LARGEST_FROZEN_BASE = 64 << 20
@@ -65,13 +65,13 @@ def _state_before(start: Start, arguments: Any) -> tuple[dict[str, Any], list[st
         frozen = [n for n, p in parameters.items() if not (p.requires_grad or rewinder.required_grad(p))]
         left_out = frozen if sum(parameters[name].nbytes for name in frozen) > LARGEST_FROZEN_BASE else []
         rewinder.rewind()
-        weights = {}
-        for name, tensor in [*start.root.named_parameters(), *start.root.named_buffers()]:
+        weights, root = {}, rewinder.view.see(start.root)
+        for name, tensor in [*parameters.items(), *root.named_buffers()]:
             values = rewinder.earlier_values.get(id(tensor), _torch.local_part(tensor))
             if name not in left_out and is_plain(values):
                 weights[name] = values.detach().to("cpu", copy=name not in parameters)
         return {
-            "arguments": encode(arguments),
+            "arguments": encode(rewinder.view.see(arguments)),
             "weights": weights,
             "generators": encode(start.generators.as_plain()),
         }, left_out

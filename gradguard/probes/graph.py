@@ -18,7 +18,7 @@ from gradguard.replay.plan import Observer
 from gradguard.replay.sites import BUILT_IN, definition, is_custom
 from gradguard.replay.standins import name_of
 from gradguard.report import Site
-from gradguard.tensors import EPSILON, same_bits, storage_address, tensors_in
+from gradguard.tensors import EPSILON, is_plain, same_bits, storage_address, tensors_in
 
 Edge = tuple[Any, int]
 """An autograd node, and which of its forward outputs."""
@@ -62,7 +62,7 @@ def results_of(function: Any, args: tuple[Any, ...], result: Any) -> list[Tensor
 
 
 def is_dense(tensor: Tensor) -> bool:
-    return tensor.dtype in EPSILON and tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.dtype in EPSILON and is_plain(tensor)
 
 
 class Graph(Observer):

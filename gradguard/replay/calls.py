@@ -21,7 +21,6 @@ from gradguard.replay.shortcuts import directly, learning
 from gradguard.replay.sites import definition
 from gradguard.replay.standins import source_of
 from gradguard.report import Site
-from gradguard.step.snapshot import LARGE
 from gradguard.tensors import map_tensors, tensors_in
 
 
@@ -93,9 +92,9 @@ class CallMode(TorchFunctionMode):
             context.recording.needs_grad |= func in NEEDS_GRAD
             if self._plan.backward and not (context.recording.compiled or context.in_backward):
                 context.recording.compiled = any(map(_torch.is_compile_wrapper, context.locator.frames()))
-        if func in _TO_NUMPY and args[0].nbytes > LARGE:  # too large to have been copied, and NumPy's writes are unseen
+        if func in _TO_NUMPY:  # NumPy's writes are unseen
             with _torch.unobserved():
-                context.journal.before_write(args[0])
+                context.journal.before_write(context.standins.peek(args[0]), "numpy")
 
     def function(self, cls: Any, apply: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A custom ``Function`` is being applied."""

@@ -15,7 +15,7 @@ from gradguard.replay.sources import Source
 from gradguard.replay.standins import StandIns
 from gradguard.replay.tape import Cursor
 from gradguard.step.peers import Peers
-from gradguard.step.step import Step
+from gradguard.step.step import See, Step
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Context:
     base: Cursor
     """On the tape of the unshifted replay in the reference dtype."""
     step: Step
+    see: See
     sources: InitVar[Iterable[Source]]
     locator: Locator
     peers: Peers

@@ -18,10 +18,7 @@ def _not_kept(saved: None) -> Tensor:
 
 
 def prepare(context: Context) -> None:
-    """On top of the rewound state, put in what stands in for streams, large arrays and parameters."""
-    context.step.start.streams.substitute()
-    for slot in context.step.start.snapshot.large_arrays:
-        slot.set(context.journal.watching(slot.get()))
+    """On top of the rewound state, put in what stands in for the parameters."""
     if any(_torch.is_sharded(source.tensor) for source in context.standins.sources.values()):
         for module in context.locator.modules.values():
             _torch.drop_sharding_hooks(module)
@@ -30,7 +27,7 @@ def prepare(context: Context) -> None:
             for hooks in _torch.module_backward_hooks(context.locator.modules[site.module]):
                 hooks.clear()
     if context.plan.resident:
-        context.standins.install(context.step.start.root)
+        context.standins.install(context.locator.modules.values())
 
 
 def execute_watched(context: Context) -> Tensor:
@@ -51,7 +48,7 @@ def execute_watched(context: Context) -> Tensor:
         stack.enter_context(OperatorMode(context))
         precision: AbstractContextManager[Any] = context.step.precision() if plan.dtype is None else nullcontext()
         with precision, calls:
-            loss = context.step.run()
+            loss = context.step.run(context.see)
         loss = context.standins.redirect(loss)
         if plan.backward:
             _backward(context, calls, loss)
@@ -79,7 +76,7 @@ def execute_compiled(context: Context) -> Tensor:
     stance = nullcontext() if context.step.may_compile else torch.compiler.set_stance("eager_on_recompile")
     with stance, torch.enable_grad():
         with context.step.precision():
-            loss = context.step.run()
+            loss = context.step.run(context.see)
         if context.plan.backward and loss.requires_grad:
             loss.backward(torch.full_like(loss, context.scale))
             for parameter in context.step.parameters.values():

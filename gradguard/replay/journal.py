@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.replay.arrays import JournalledArray
-from gradguard.step.snapshot import TensorState, is_plain
-from gradguard.tensors import storage_address
+from gradguard.step.reach import tensors_within
+from gradguard.step.snapshot import TensorState
+from gradguard.tensors import is_plain, storage_address
 
 _ALONG_A_DIMENSION = frozenset({"index_copy_", "index_add_", "index_fill_"})
 _SCATTERS = frozenset({"scatter_", "scatter_add_", "scatter_reduce_"})
@@ -23,12 +23,13 @@ class Journal:
         """Addresses of the storages made in this replay."""
         self.written: list[Tensor] = []
         self._undo: list[Callable[[], object]] = []
-        self._arrays: list[tuple[Any, list[Callable[[], object]]]] = []
 
     def before_write(self, target: Tensor, operator: str = "", args: tuple[Any, ...] = ()) -> None:
-        if storage_address(target) in self.fresh or not is_plain(target):
-            return
-        self.written.append(target)
+        if not is_plain(target):
+            return self._before_unusual_write(target)
+        if storage_address(target) in self.fresh:
+            return None
+        self.written += [] if operator == "numpy" else [target]
         data = target.data
         self._undo.append(partial(_torch.set_version, target, _torch.version(target)))
         if operator in ("index_put_", "_index_put_impl_"):
@@ -47,16 +48,15 @@ class Journal:
         if storage_address(target) not in self.fresh and is_plain(target):
             self._undo.append(TensorState(target, copy=False).restore)
 
-    def watching(self, array: Any) -> "JournalledArray":
-        view: JournalledArray = array.view(JournalledArray)
-        view.undo = []
-        self._arrays.append((array, view.undo))
-        return view
-
-    def written_arrays(self) -> list[Any]:
-        return [array for array, undo in self._arrays if undo]
-
     def undo(self) -> None:
-        for steps in (self._undo, *(undo for _, undo in self._arrays)):
-            while steps:
-                steps.pop()()
+        while self._undo:
+            self._undo.pop()()
+
+    def _before_unusual_write(self, target: Tensor) -> None:
+        """A wrapper subclass writes to the tensors inside it, where no mode follows."""
+        if type(target).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            for inner in tensors_within([_torch.local_part(target), vars(target)]):
+                if inner is not target:
+                    self.before_write(inner)
+        elif not (target.is_meta or torch.nn.parameter.is_lazy(target)):
+            self._undo.append(partial(torch.no_grad()(target.copy_), target.detach().clone()))

@@ -79,7 +79,6 @@ class Recording:
     checkpoints: dict[Site, None] = field(default_factory=dict)
     written: list[Tensor] = field(default_factory=list)
     """Tensors from before the step that it writes to."""
-    written_arrays: list[Any] = field(default_factory=list)
     altered_by_design: set[str] = field(default_factory=set)
     """Parameters that the step rewrites, and embedding tables whose gradient PyTorch alters."""
     needs_grad: bool = False

@@ -56,7 +56,7 @@ class Replay:
         self.step, self.rewinder, self.scale, self._give_way = step, rewinder, scale, give_way
         self.progress = Progress("a check")
         self.peers: Peers = step.peers
-        self.locator = Locator(step.start.root)
+        self.locator = Locator({name: rewinder.view.see(module) for name, module in step.start.root.named_modules()})
         self.sources = sources_of(step, rewinder)
         self.recording = Recording()
         self.keep_graph = False
@@ -80,6 +80,8 @@ class Replay:
         try:
             return self._record(plan)
         except ReplayError as error:
+            if self.peers.any(self.rewinder.learn_from(error.cause)):
+                return self.record(plan)
             if self.keep_graph or plan.backward or self.peers.any(error.out_of_memory):
                 raise
         self.keep_graph = True  # perhaps the step calls autograd itself
@@ -94,7 +96,7 @@ class Replay:
         recording = Recording(has_backward=plan.backward)
         outcome = self._attempt(plan, recording, Cursor(Tape(), recording=True), execute_watched)
         if self._aliases is None and self.peers.any(recording.missed_function):
-            self._aliases = _bound_applies(self.step.start.snapshot.found.containers)
+            self._aliases = _bound_applies(self.step.start.reach.objects.values())
             return self._record(plan)
         recording.loss, self.recording = outcome.loss, recording
         self.sources += written_buffers(self.written_by_step(), self.sources)
@@ -102,7 +104,7 @@ class Replay:
 
     def written_by_step(self) -> list[Tensor]:
         addresses = {storage_address(tensor) for tensor in self.recording.written}
-        states = self.step.start.snapshot.tensors.values() if addresses else ()
+        states = self.step.start.tensors.values() if addresses else ()
         return [state.tensor for state in states if storage_address(state.data) in addresses and not state.moved()]
 
     @contextmanager
@@ -142,6 +144,7 @@ class Replay:
             native,
             base,
             self.step,
+            self.rewinder.view.see,
             self.sources,
             self.locator,
             self.peers,
@@ -172,7 +175,6 @@ class Replay:
             if native.recording:
                 drop_written_aliases(recording.cuts)  # by their versions, which undoing resets
                 recording.written = [*self.recording.written, *context.journal.written]
-                recording.written_arrays = context.journal.written_arrays()
             context.journal.undo()
         gradients = standins.gradients(self.step.parameters) if plan.backward else {}
         return Outcome(loss, gradients, context.island_epsilon, context.escaped, difference)
@@ -207,5 +209,5 @@ def _autocast_off(devices: Iterable[torch.device]) -> Iterator[None]:
 def _bound_applies(containers: Iterable[Any]) -> list[tuple[dict[Any, Any], Any]]:
     """Every ``op = MyFunction.apply`` among the globals of all modules and in the step's own state."""
     scopes: list[Any] = [*(getattr(module, "__dict__", None) for module in list(sys.modules.values())), *containers]
-    items = ((scope, *item) for scope in scopes if isinstance(scope, dict) for item in list(dict.items(scope)))
+    items = ((scope, *item) for scope in scopes if type(scope) is dict for item in list(dict.items(scope)))
     return [(scope, key) for scope, key, value in items if _torch.is_bound_apply(value)]

@@ -64,8 +64,8 @@ def is_custom(function: Any) -> bool:
 
 
 class Locator:
-    def __init__(self, root: nn.Module) -> None:
-        self.modules = dict(root.named_modules())
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        self.modules = modules
         self._names = {id(module): name for name, module in self.modules.items()}
         self.floor: FrameType | None = None
         """The frame that started the replay."""

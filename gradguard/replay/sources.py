@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.step.snapshot import LARGE, is_plain
+from gradguard.step.reach import LARGE
 from gradguard.step.step import Rewinder, Step
-from gradguard.tensors import EPSILON
+from gradguard.tensors import EPSILON, is_plain
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ def sources_of(step: Step, rewinder: Rewinder) -> list[Source]:
         values = step.local(name) if earlier is None else earlier
         sources[id(parameter)] = Source(parameter, name, values, rewinder.required_grad(parameter), earlier is not None)
     inputs = {id(tensor) for tensor in step.start.inputs}
-    for tensor in step.start.snapshot.found.tensors:
+    for tensor in step.start.reach.tensors:
         if id(tensor) in sources or tensor.dtype not in EPSILON:
             continue
         requires_grad = rewinder.required_grad(tensor)
@@ -41,6 +41,10 @@ def sources_of(step: Step, rewinder: Rewinder) -> list[Source]:
         elif is_plain(tensor) and (requires_grad or id(tensor) in inputs):
             values = rewinder.earlier_values.get(id(tensor), tensor.detach())
             sources[id(tensor)] = Source(tensor, None, values, requires_grad, id(tensor) in rewinder.earlier_values)
+    for state in rewinder.private:
+        sources.setdefault(
+            id(state.tensor), Source(state.tensor, None, rewinder.earlier_values[id(state.tensor)], False, True)
+        )
     return list(sources.values())
 
 

@@ -27,9 +27,9 @@ class StandIns:
         self.by_storage: dict[int, Source] = {}
         """The parameters whose stand-ins last for the whole replay."""
 
-    def install(self, root: nn.Module) -> None:
+    def install(self, modules: Iterable[nn.Module]) -> None:
         """Put stand-ins into the modules, for code that function modes cannot see."""
-        for module in root.modules():
+        for module in modules:
             slots = _torch.parameter_slots(module)
             for key, parameter in list(slots.items()):
                 if id(parameter) in self.sources and not _torch.is_sharded(parameter):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gradguard.arguments import listed, require_choice
 from gradguard.check import StepRaised, check
 from gradguard.errors import WAYS_OUT, Inconclusive
+from gradguard.replay.context import current
 from gradguard.report import Report
 from gradguard.standalone.function_step import FunctionStep, Parameters, as_step
 from gradguard.standalone.validation import require_callable, require_differentiable, require_scalar_loss
@@ -44,7 +45,7 @@ def check_model(
         raise ValueError("the model has no trainable parameter to check")
     for name, parameter in parameters.items():
         require_differentiable(name, parameter)
-    step = as_step(model, lambda: require_scalar_loss("loss_fn", loss_fn()), parameters, None, loss_fn)
+    step = as_step(model, lambda: require_scalar_loss("loss_fn", current().see(loss_fn)()), parameters, None, loss_fn)
     report = _run(step, _policy(model, allow, cuts, exhaustive), "check_model")
     if report.verdict == "pass" and not report.checked:
         return Report(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gradguard import _torch
 from gradguard.replay.context import current
 from gradguard.standalone.validation import require_differentiable, require_scalar_loss
-from gradguard.step.reach import reach
+from gradguard.step.reach import tensors_within
 from gradguard.step.step import Start, Step
 from gradguard.tensors import EPSILON, map_tensors, tensors_in
 
@@ -23,17 +23,10 @@ def as_step(
     """A step that runs under whatever autocast is active now."""
     device = next(iter(parameters.values())).device.type
     dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-    # What the caller's function keeps in its own lists and counters is the caller's, and is not rewound.
-    used = reach([("the function", reachable)], lambda value: False)
-    modules = [part for part in used.modules if part is not root]
-    others = [*used.tensors, *used.generators, *modules, *parameters.values()]
-    start = Start(
-        root,
-        inputs,
-        others={f"object {i} of the function": value for i, value in enumerate(others)},
-        streams=used.streams,
+    start = Start(root, inputs, others=parameters, function=reachable)
+    return Step(
+        start, lambda see: run(), parameters, partial(torch.autocast, device, dtype, enabled, False), may_compile=True
     )
-    return Step(start, run, parameters, partial(torch.autocast, device, dtype, enabled, False), may_compile=True)
 
 
 class FunctionStep:
@@ -63,7 +56,7 @@ class FunctionStep:
             standin = current().standins.redirect(tensor)
             return standin.clone() if tensor.requires_grad and _fills_its_memory(tensor) else standin
 
-        fn: Any = self._fn
+        fn = current().see(self._fn)
         return (fn.__self__.apply if _torch.is_bound_apply(fn) else fn)(*map_tensors(lend, self.inputs))
 
     def supplied_loss(self, loss: Callable[..., Any], targets: Any) -> Tensor:
@@ -72,7 +65,7 @@ class FunctionStep:
     def first_order(self) -> Tensor:
         result = self.call()
         with _torch.unobserved():
-            found = tensors_in(result) or reach([("", result)], lambda value: False).tensors
+            found = tensors_in(result) or tensors_within(result)
         if not found:
             raise TypeError(f"the function returned no tensor, but a {type(result).__name__}")
         self.outputs = [out for out in found if out.is_floating_point() or out.is_complex()]

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable
-from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,16 @@ import torch
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def remember_generator(generator: Any) -> Callable[[], object]:
-    """Return a function that puts ``generator`` back where it is now."""
+def remember_generator(generator: Any) -> Callable[[Any], object]:
+    """Return a function that puts a generator of this kind where this one is now."""
     if isinstance(generator, np.random.Generator):
-        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+        state = generator.bit_generator.state
+        return lambda target: setattr(target.bit_generator, "state", state)
     if isinstance(generator, random.SystemRandom):
-        return lambda: None
+        return lambda target: None
     if isinstance(generator, random.Random):
-        return partial(generator.setstate, generator.getstate())
-    return partial(generator.set_state, generator.get_state())
+        return methodcaller("setstate", generator.getstate())
+    return methodcaller("set_state", generator.get_state())
 
 
 class GlobalGenerators:

@@ -1,228 +1,176 @@
-"""Find the mutable Python objects that a step can reach from its module and its batch."""
+"""Find what a step can reach: whatever a chain of references leads to, short of classes and globals."""
 
-import array
 import functools
-import io
-import os
 import sys
-import types
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from enum import Enum
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable
+from enum import Enum, auto
+from pathlib import PurePath
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradguard.step.contents import CONTAINERS, Generator, Native, Resumable, Values, layout_of
 from gradguard.step.generators import GENERATOR_TYPES
 
-MAX_ITEMS_ENTERED, MAX_RECORDS_ENTERED = 1000, 100_000
-"""A longer container is a data store: its membership is restored, and its items are not searched. The second limit is
-for items that are mutable records, such as dicts."""
+MOST_ITEMS, MOST_OBJECTS = 1000, 100_000
+"""A longer container is a data store, as is any that is met after this many objects. It is not entered on a guess."""
+LARGE = 4 << 20
+"""Bytes. Nor is a larger tensor or array copied on a guess."""
 
-_ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size})
-_NEVER_ENTERED = (type, types.ModuleType, Enum, torch.optim.Optimizer)
-_SHARED_WITH_THREADS = frozenset(
-    {
-        "asyncio",
-        "concurrent",
-        "logging",
-        "multiprocessing",
-        "queue",
-        "socket",
-        "tensorboard",
-        "threading",
-        "tqdm",
-        "wandb",
-    }
-)
-"""Rewinding these packages' objects would race with the threads that serve them."""
+ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), object, torch.dtype, torch.device, torch.Size})
+_PROCESS_WIDE = ("logging", "threading", "torch._", "torch.distributed", "gradguard.", "wandb", "numpy")
+"""Their objects belong to the whole process, as globals do."""
+_BEYOND_THE_PROCESS = frozenset({"asyncio", "concurrent", "multiprocessing", "queue", "socket", "subprocess"})
+_MOVES_DATA = ("__next__", "close", "put", "write", "writerow", "digest", "flush")
 
 
-@dataclass(frozen=True)
-class Slot:
-    """One entry of a dict or list, and the path by which the user knows it."""
-
-    owner: Any
-    key: Any
-    path: str
-
-    def get(self) -> Any:
-        try:
-            return self.owner[self.key]
-        except LookupError:
-            return None
-
-    def set(self, value: Any) -> None:
-        self.owner[self.key] = value
-
-
-class _Cell:
-    """A closure's variable, in the form that ``Slot`` takes."""
-
-    def __init__(self, cell: types.CellType) -> None:
-        self._cell = cell
-
-    def __getitem__(self, key: None) -> Any:
-        return self._cell.cell_contents
-
-    def __setitem__(self, key: None, value: Any) -> None:
-        self._cell.cell_contents = value
-
-
-@dataclass
-class Reach:
-    containers: list[Any] = field(default_factory=list)
-    slotted: list[tuple[Any, list[str]]] = field(default_factory=list)
-    modules: list[nn.Module] = field(default_factory=list)
-    tensors: list[Tensor] = field(default_factory=list)
-    arrays: list[tuple[Any, Slot | None]] = field(default_factory=list)
-    generators: list[Any] = field(default_factory=list)
-    streams: list[Slot] = field(default_factory=list)
-    """Iterators, queues and files: what goes through them cannot be put back."""
-    fixed_streams: list[str] = field(default_factory=list)
-    """The paths of those that nothing can take the place of, as in a tuple."""
-
-
-def is_stream(value: Any) -> bool:
-    if isinstance(value, nn.Module):
-        return False
-    queue = type(value).__name__.endswith("Queue") and _package(type(value)) in ("queue", "_queue", "multiprocessing")
-    return queue or isinstance(value, Iterator | io.IOBase)
-
-
-def reach(roots: Iterable[tuple[str, Any]], skip: Callable[[Any], bool], seen: set[int] | None = None) -> Reach:
-    """Walk from ``roots``, each a (path, object) pair, without entering objects for which ``skip`` is true."""
-    found, seen = Reach(), set() if seen is None else seen
-    pending: deque[tuple[Any, Any, Any, str]] = deque((value, None, None, path) for path, value in roots)
-    while pending:
-        value, owner, key, path = pending.popleft()
-        kind: Any = type(value)
-        if kind not in _PLAIN_CONTAINERS and _is_stream_type(kind, value):
-            if isinstance(owner, dict | list | _Cell):
-                found.streams.append(Slot(owner, key, path))
-            elif not isinstance(value, io.IOBase):
-                found.fixed_streams.append(path)
-            continue
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, Tensor):
-            found.tensors.append(value)
-        elif isinstance(value, np.ndarray):
-            found.arrays.append((value, Slot(owner, key, path) if isinstance(owner, dict | list) else None))
-        elif isinstance(value, GENERATOR_TYPES):
-            found.generators.append(value)
-        elif isinstance(value, torch.utils.data.DataLoader):
-            owners = (value, value.sampler, getattr(value.batch_sampler, "sampler", None))
-            found.generators += [
-                g for part in owners if isinstance(g := getattr(part, "generator", None), GENERATOR_TYPES)
-            ]
-        elif kind in _PLAIN_CONTAINERS or not (isinstance(value, _NEVER_ENTERED) or _is_foreign(kind) or skip(value)):
-            pending.extend(_open(value, path, found))
-    return found
-
-
-_HOOK_TABLES = frozenset({dict, OrderedDict, set})
-_PLAIN_CONTAINERS = _HOOK_TABLES | {list, tuple, deque}
-_stream_types: dict[type, bool] = {}
-
-
-def _is_stream_type(kind: type, example: Any) -> bool:
-    if kind not in _stream_types:
-        _stream_types[kind] = is_stream(example)
-    return _stream_types[kind]
-
-
-def _package(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
+class Role(Enum):
+    IGNORED = auto()
+    TENSOR = auto()
+    STREAM = auto()
+    """What goes through it cannot be taken back: a generator, a queue, a file, a connection."""
+    HOLDER = auto()
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_foreign(kind: type) -> bool:
-    if any(_package(base) in _SHARED_WITH_THREADS for base in kind.__mro__):
-        return True
-    return str(kind.__module__).startswith(
-        ("torch._", "torch.distributed", "torch.utils.tensorboard", "gradguard.")
-    ) and (not issubclass(kind, nn.Module))
+def role_of(kind: type) -> Role:
+    module, layout = str(kind.__module__), layout_of(kind)
+    package = module.partition(".")[0]
+    if issubclass(kind, Tensor):
+        return Role.TENSOR
+    if issubclass(kind, (nn.Module, np.ndarray, *GENERATOR_TYPES)):
+        return Role.HOLDER
+    if issubclass(kind, type | ModuleType | Enum | PurePath | BaseException) or module.startswith(_PROCESS_WIDE):
+        return Role.IGNORED
+    if package in _BEYOND_THE_PROCESS or any(base.__name__ == "_CData" for base in kind.__mro__):
+        return Role.STREAM
+    if isinstance(layout, Resumable):
+        return Role.STREAM if kind.__reduce__ is object.__reduce__ or hasattr(kind, "close") else Role.HOLDER
+    if isinstance(layout, Native) and package in sys.stdlib_module_names:
+        return Role.STREAM if any(hasattr(kind, name) for name in _MOVES_DATA) else Role.IGNORED
+    return Role.HOLDER
 
 
-def _is_entered(container: Any) -> bool:
-    if len(container) <= MAX_ITEMS_ENTERED or len(container) > MAX_RECORDS_ENTERED:
-        return 0 < len(container) <= MAX_ITEMS_ENTERED
-    first = next(iter(dict.values(container) if isinstance(container, dict) else container))
-    return type(first) not in _ATOMS and not isinstance(first, tuple | Tensor | np.ndarray | np.generic | os.PathLike)
+class Reach:
+    """Every table is keyed by ``id``. ``whole`` has the paths of large things that are known to matter."""
 
+    def __init__(self, skip: Callable[[Any], bool] = lambda value: False, whole: Collection[str] = ()) -> None:
+        self.skip, self._whole = skip, whole
+        self.objects: dict[int, Any] = {}
+        self.contents: dict[int, list[Any]] = {}
+        """What each holder referred to when it was found."""
+        self.holders: defaultdict[int, list[int]] = defaultdict(list)
+        self.tensors: list[Tensor] = []
+        self.streams: set[int] = set()
+        self.large: set[int] = set()
+        self._found_at: dict[int, tuple[int, int] | str] = {}
 
-def _open(value: Any, path: str, found: Reach) -> Iterator[tuple[Any, Any, Any, str]]:
-    """Note what is mutable in ``value``, and yield what it holds."""
-    if isinstance(value, dict | list | set | deque | bytearray | array.array):
-        found.containers.append(value)
-    if isinstance(value, dict | list | tuple | deque) and _is_entered(value):
-        items = dict.items(value) if isinstance(value, dict) else enumerate(value)
-        yield from ((item, value, key, f"{path}[{key!r}]") for key, item in items if type(item) not in _ATOMS)
-    if type(value) in _PLAIN_CONTAINERS:
-        return
-    if isinstance(value, nn.Module):
-        found.modules.append(value)
-    if isinstance(value, types.MethodType | types.MethodWrapperType):
-        yield value.__self__, None, None, path
-    elif isinstance(value, types.FunctionType):
-        yield from _closed_over(value, path, found)
-    elif isinstance(value, functools.partial):
-        yield (value.func, value.args, value.keywords), None, None, path
-    else:
-        yield from _attributes(value, path, found)
+    def add(self, roots: Iterable[tuple[str, Any]], *, whole: bool = False) -> "Reach":
+        """Walk from each (path, object) pair. With ``whole``, no container is too long."""
+        pending: deque[tuple[Any, bool]] = deque()
+        for path, value in roots:
+            if type(value) not in ATOMS and (id(value) not in self.objects or id(value) in self.large):
+                self.objects[id(value)] = value
+                self._found_at.setdefault(id(value), path)
+                pending.append((value, whole))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # reading an object's fields may touch deprecated ones
+            while pending:
+                self._visit(*pending.popleft(), pending)
+        return self
 
+    def _visit(self, value: Any, whole: bool, pending: deque[tuple[Any, bool]]) -> None:
+        kind, key = type(value), id(value)
+        role = role_of(kind)
+        if role is Role.TENSOR:
+            self.tensors.append(value)
+            if vars(value) and id(vars(value)) not in self.objects:  # as a root, since nothing can replace a tensor
+                self.add([(self.path(key), vars(value))])
+        elif role is Role.STREAM:
+            self.streams.add(key)
+        elif role is Role.IGNORED or (kind not in CONTAINERS and self.skip(value)):
+            return
+        elif not self._is_large(value, whole):
+            self._enter(value, whole, pending)
+        elif (whole and key in self.large) or self.is_known(key):
+            self._enter(value, True, pending)
+        else:
+            self.large.add(key)
 
-def _closed_over(function: types.FunctionType, path: str, found: Reach) -> Iterator[tuple[Any, Any, Any, str]]:
-    """A hook often keeps what it sees in a list of the enclosing scope."""
-    package = str(function.__module__).partition(".")[0]
-    if package in ("torch", "gradguard") or package in sys.stdlib_module_names:
-        return
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        found.slotted.append((cell, ["cell_contents"]))
+    def _enter(self, value: Any, whole: bool, pending: deque[tuple[Any, bool]]) -> None:
+        layout, key = layout_of(type(value)), id(value)
+        self.large.discard(key)
         try:
-            yield cell.cell_contents, _Cell(cell), None, f"{name} (used by {path})"
-        except ValueError:  # not yet assigned
-            continue
-    for name in function.__code__.co_names:
-        if isinstance(value := function.__globals__.get(name), (Tensor, nn.Module, *GENERATOR_TYPES)):
-            yield value, None, None, name
+            contents = self.contents[key] = layout.read(value)
+        except TypeError:  # an iterator that cannot say where it is
+            self.streams.add(key)
+            return
+        if isinstance(layout, Values | Generator) and getattr(value, "dtype", None) != object:
+            return  # the contents are a copy, and lead nowhere
+        for position, item in enumerate(contents):
+            if type(item) not in ATOMS:
+                self.holders[id(item)].append(key)
+                if id(item) not in self.objects:
+                    self.objects[id(item)], self._found_at[id(item)] = item, (key, position)
+                    pending.append((item, whole or isinstance(layout, Resumable)))
+
+    def _is_large(self, value: Any, whole: bool) -> bool:
+        kind = type(value)
+        if issubclass(kind, np.ndarray) and value.dtype != object:
+            return bool(value.nbytes > LARGE)
+        if whole or not issubclass(kind, (*CONTAINERS, tuple, np.ndarray)) or self._is_attributes(id(value)):
+            return False
+        size = value.size if issubclass(kind, np.ndarray) else len(value)
+        return bool(size > (MOST_ITEMS if len(self.objects) < MOST_OBJECTS else 0))
+
+    def _is_attributes(self, key: int) -> bool:
+        place = self._found_at[key]
+        if isinstance(place, str):
+            return False
+        holder = self.objects[place[0]]
+        return not layout_of(type(holder)).label(self.contents[place[0]], place[1]) and type(self.objects[key]) is dict
+
+    def is_known(self, key: int) -> bool:
+        return bool(self._whole) and self.path(key) in self._whole
+
+    def path(self, key: int) -> str:
+        """The expression by which the user knows an object, such as ``self.buffer.rows[3]``."""
+        labels = []
+        while not isinstance(place := self._found_at[key], str):
+            holder, position = place
+            if type(self.objects[key]) is CellType and (name := self._variable(holder, position)):
+                return f"{name}{''.join(reversed(labels))} (used by {self.path(self.holders[holder][0])})"
+            label = layout_of(type(self.objects[holder])).label(self.contents[holder], position)
+            labels.append(f".{label[2:-2]}" if label.startswith("['") and self._is_attributes(holder) else label)
+            key = holder
+        return place + "".join(reversed(labels))
+
+    def _variable(self, closure: int, position: int) -> str | None:
+        owner = self.objects[self.holders[closure][0]] if self.holders[closure] else None
+        return owner.__code__.co_freevars[position] if isinstance(owner, FunctionType) else None
+
+    def below(self, keys: Iterable[int]) -> set[int]:
+        """These objects, and all that they lead to."""
+        found, pending = set[int](), list(keys)
+        while pending:
+            if (key := pending.pop()) in self.objects and key not in found:
+                found.add(key)
+                pending += map(id, self.contents.get(key, ()))
+        return found
+
+
+def tensors_within(value: Any) -> list[Tensor]:
+    """The tensors of a batch or a result of any structure."""
+    return Reach(lambda part: issubclass(type(part), nn.Module)).add([("", value)], whole=True).tensors
 
 
 def global_generators(kinds: Iterable[type]) -> list[Any]:
     """The module-level random generators beside the definitions of these classes."""
-    names = {
-        base.__module__ for kind in set(kinds) for base in kind.__mro__ if _package(base) not in ("torch", "builtins")
-    }
-    modules = [vars(module) for name in names if (module := sys.modules.get(name))]
-    return [value for scope in modules for value in list(scope.values()) if issubclass(type(value), GENERATOR_TYPES)]
-
-
-def _attributes(value: Any, path: str, found: Reach) -> Iterator[tuple[Any, Any, Any, str]]:
-    attributes = vars(value) if type(value).__dictoffset__ else None
-    if isinstance(attributes, dict):
-        found.containers.append(attributes)
-        for name, item in attributes.items():
-            if type(item) in _HOOK_TABLES and not item:  # each module has a dozen
-                found.containers.append(item)
-            elif type(item) not in _ATOMS:
-                yield item, attributes, name, f"{path}.{name}"
-    kind: Any = type(value)
-    if names := _slot_names(kind):
-        found.slotted.append((value, names))
-        yield from ((getattr(value, name, None), None, None, f"{path}.{name}") for name in names)
-
-
-@functools.lru_cache(maxsize=4096)
-def _slot_names(kind: type) -> list[str]:
-    slotted = [base for base in kind.__mro__ if "__slots__" in vars(base) and _package(base) != "pathlib"]
-    return [
-        name
-        for base in slotted
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
+    names = {base.__module__ for kind in set(kinds) for base in kind.__mro__}
+    scopes = [vars(module) for name in names if (module := sys.modules.get(name)) and not name.startswith("torch.")]
+    return [value for scope in scopes for value in list(scope.values()) if issubclass(type(value), GENERATOR_TYPES)]

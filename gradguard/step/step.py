@@ -1,5 +1,6 @@
 """One training step, described well enough to run it again."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -9,16 +10,28 @@ import torch
 from torch import Tensor, nn
 
 from gradguard import _torch
-from gradguard.step.generators import GlobalGenerators
+from gradguard.step.generators import GENERATOR_TYPES, GlobalGenerators
+from gradguard.step.iterators import Listener
 from gradguard.step.peers import Peers
-from gradguard.step.reach import Reach, Slot, global_generators, reach
-from gradguard.step.snapshot import PythonState, Snapshot, TensorState, array_restorer
-from gradguard.step.streams import Streams
+from gradguard.step.reach import Reach, global_generators, tensors_within
+from gradguard.step.snapshot import TensorState, tensor_states
+from gradguard.step.threads import at_hand, held_by_other_threads
+from gradguard.step.view import View
 from gradguard.tensors import storage_address
+
+See = Callable[[Any], Any]
+"""Gives what stands for an object in a replay. Mostly that is the object itself."""
 
 
 class Start:
-    """The state that a step starts from. Make it just before the real step runs."""
+    """The state that a step starts from. Make it just before the real step runs.
+
+    Args:
+        others: Further objects that the step uses, by the names that the user knows them by.
+        host: The trainer. What lies behind it is rewound too, but none of its tensors is copied on a guess.
+        function: The caller's own code. Its modules, tensors and generators are rewound, and its counters are not.
+        whole: The paths of large things that are known to matter. A check adds to it.
+    """
 
     def __init__(
         self,
@@ -26,103 +39,114 @@ class Start:
         inputs: Any = None,
         *,
         others: Mapping[str, Any] | None = None,
+        host: Any = None,
+        function: Any = None,
         skip: Callable[[Any], bool] = lambda value: False,
-        always_copy: Iterable[Any] = (),
-        streams: Iterable[Slot] = (),
+        whole: set[str] | None = None,
+        always_copy: Iterable[Tensor] = (),
     ) -> None:
-        self.root, self._skip = root, skip
-        self.inputs = reach([("batch", inputs)], lambda value: isinstance(value, nn.Module) or skip(value)).tensors
-        self._roots = [("batch", inputs), *(others or {}).items(), ("", global_generators(map(type, root.modules())))]
-        found = self._reach()
-        self.devices = {tensor.device for tensor in found.tensors}
-        self.snapshot = Snapshot(found, self.devices, always=[*self.inputs, *always_copy])
-        self.streams = Streams([*found.streams, *streams], found.fixed_streams, self.devices)
+        self.root, self.host, self.whole = root, host, set() if whole is None else whole
+        self.inputs = tensors_within(inputs)
+        reach = self.reach = Reach(lambda value: value is host or skip(value), self.whole)
+        reach.add([("batch", inputs)], whole=True)
+        reach.add([(f"self.{name}".rstrip("."), module) for name, module in root.named_modules()])
+        reach.add([*(others or {}).items(), *(("a global", g) for g in global_generators(map(type, root.modules())))])
+        reach.add((f"self.{name}", tensor) for name, tensor in (*root.named_parameters(), *root.named_buffers()))
+        self.kept = self._add_function(function)
+        self.devices = {tensor.device for tensor in reach.tensors}
+        self.listener, near = Listener(reach, self.devices), list(reach.tensors)
+        reach.skip = skip
+        reach.objects.pop(id(host), None)
+        reach.add([("trainer", host)])
+        known = [tensor for tensor in reach.tensors if reach.is_known(id(tensor))]
+        self.tensors = tensor_states(reach.tensors, near, {*map(id, (*self.inputs, *always_copy, *known))})
+        self.near = set(map(id, near))
+        self.generators = GlobalGenerators(self.devices)
 
-    def _reach(self, *more: Any) -> Reach:
-        modules = [(f"self.{name}".rstrip("."), module) for name, module in self.root.named_modules()]
-        parameters = [("", tensor) for tensor in (*self.root.parameters(), *self.root.buffers())]
-        return reach([*modules, *parameters, *self._roots, *(("", value) for value in more)], self._skip)
-
-    @property
-    def generators(self) -> GlobalGenerators:
-        return self.snapshot.python.global_generators
+    def _add_function(self, function: Any) -> set[int]:
+        before = set(self.reach.objects)
+        new = self.reach.add([("the function", function)]).objects.keys() - before
+        rewound = [key for key in new if issubclass(type(self.reach.objects[key]), (nn.Module, *GENERATOR_TYPES))]
+        return new - self.reach.below(rewound)
 
     @contextmanager
     def rewinding(self, parameters: Iterable[Tensor]) -> Iterator["Rewinder"]:
         """Allow replays inside the block, then put back the state that the real step left."""
-        tapped = self.streams.untap()
-        then = self.snapshot.found
-        now = self._reach()
-        known = {id(container) for container in now.containers}
-        now.containers += [container for container in then.containers if id(container) not in known]
-        now.generators += then.generators
-        now.slotted += then.slotted
-        rewinder = Rewinder(self, PythonState(now, self.devices), list(parameters))
+        listening = self.listener.turn(on=False)  # under manual optimization the real step is still running
         try:
-            yield rewinder
+            with ExitStack() as way_back:  # each part runs, even if another raises
+                yield Rewinder(self, list(parameters), way_back)
         finally:
-            self.streams.reinstate()
-            rewinder.return_to_present()
-            if tapped:  # under manual optimization the real step is still running
-                self.streams.tap()
+            self.listener.turn(on=listening)
 
 
 class Rewinder:
     """Moves between the state before the real step and the state after it. It never writes a trained parameter."""
 
-    def __init__(self, start: Start, present: PythonState, parameters: list[Tensor]) -> None:
-        self._start, self._present = start, present
-        states, trained = start.snapshot.tensors, {storage_address(parameter) for parameter in parameters}
-        changed = [state for state in states.values() if state.changed()]
-        self.earlier_values = {id(s.tensor): s.values for s in changed if s.values is not None}
-        self.lost = [state.tensor for state in changed if state.values is None]
-        """Tensors that the real step wrote and that were too large to copy on a guess."""
-        self._then = [state for state in changed if storage_address(state.tensor) not in trained]  # nor their aliases
-        self._now = [TensorState(state.tensor, copy=state.values is not None) for state in self._then]
-        leaves = {id(t): t for t in [*parameters, *(s.tensor for s in states.values())] if t.is_leaf}
-        self._flags = [(leaf, leaf.requires_grad, leaf.grad) for leaf in leaves.values()]
-        self._flags_then = [(s.tensor, s.requires_grad) for s in states.values() if s.tensor.is_leaf]
-        self._arrays_then = array_restorer(start.snapshot.arrays)
-        self._arrays_now = array_restorer((array, array.copy()) for array, _ in start.snapshot.arrays)
-        for leaf, _, grad in self._flags:
-            if grad is not None:
-                leaf.grad = None
+    def __init__(self, start: Start, parameters: list[Tensor], way_back: ExitStack) -> None:
+        self._start = start
+        self.view = View(start.reach, start.listener.items, held_by_other_threads(start.host), start.kept)
+        states, trained = start.tensors.values(), {storage_address(parameter) for parameter in parameters}
+        theirs = {
+            id(s.tensor) for s in states if id(s.tensor) in self.view.shared or (s.tensor.is_cpu and s.tensor.is_shared())
+        }
+        changed = [state for state in states if state.changed()]
+        self.private = [s for s in states if id(s.tensor) in theirs and s.values is not None and not s.requires_grad]
+        """Tensors that another thread or process may write at any time. A replay works on their copies."""
+        self.earlier_values = {id(s.tensor): s.values for s in (*changed, *self.private) if s.values is not None}
+        self._lost = [id(s.tensor) for s in changed if s.values is None and id(s.tensor) in start.near]
+        self._then = [s for s in changed if storage_address(s.tensor) not in trained and id(s.tensor) not in theirs]
+        ours = [state.tensor for state in states if id(state.tensor) not in theirs]
+        leaves = {id(tensor): tensor for tensor in (*parameters, *ours) if tensor.is_leaf}
+        self._flags_then = [(leaf, self.required_grad(leaf)) for leaf in leaves.values()]
+
+        way_back.callback(_set_flags, [(leaf, leaf.requires_grad, leaf.grad) for leaf in leaves.values()])
+        for state in self._then:
+            way_back.callback(TensorState(state.tensor, copy=state.values is not None).restore)
+        way_back.callback(GlobalGenerators(start.devices).restore)
+        way_back.callback(self.view.return_to_present)
 
     def required_grad(self, tensor: Tensor) -> bool:
-        state = self._start.snapshot.tensors.get(id(tensor))
+        state = self._start.tensors.get(id(tensor))
         return tensor.requires_grad if state is None else state.requires_grad
 
     def rewind(self) -> None:
-        self._start.snapshot.python.restore()
-        self._arrays_then()
+        self.view.rewind()
+        self._start.generators.restore()
         for state in self._then:
             state.restore()
-        for tensor, requires_grad in self._flags_then:
-            if tensor.requires_grad != requires_grad:
-                tensor.requires_grad = requires_grad
+        _set_flags((leaf, requires_grad, None) for leaf, requires_grad in self._flags_then)
 
-    def return_to_present(self) -> None:
-        with ExitStack() as steps:  # each runs, even if another raises
-            for restore in (
-                self._restore_leaves,
-                *(state.restore for state in self._now),
-                self._arrays_now,
-                self._present.restore,
-            ):
-                steps.callback(restore)
+    def learn_what_to_copy(self, written: Iterable[Tensor]) -> bool:
+        """A replay has missed the real loss. Says whether the step uses large things that were not saved before it."""
+        start = self._start
+        keys = [*self._lost, *self.view.used, *(id(t) for t in written if start.tensors[id(t)].values is None)]
+        new = {start.reach.path(key) for key in keys} - start.whole
+        start.whole |= new
+        return bool(new)
 
-    def _restore_leaves(self) -> None:
-        for leaf, requires_grad, grad in self._flags:
-            if leaf.requires_grad != requires_grad:
-                leaf.requires_grad = requires_grad
-            if leaf.grad is not grad:
-                leaf.grad = grad
+    def learn_from(self, error: BaseException) -> bool:
+        """A replay has raised. Says whether a substitute lay at hand, in whose place it now gets the real thing."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        theirs = [frame for frame in reversed(frames) if not frame.f_globals["__name__"].startswith("gradguard.")]
+        refusal = isinstance(error, TypeError | ValueError)
+        key = self.view.take_whole(at_hand(theirs, self._start.host)) if refusal else None
+        self._start.whole.update([] if key is None else [self._start.reach.path(key)])
+        return key is not None
+
+
+def _set_flags(flags: Iterable[tuple[Tensor, bool, Tensor | None]]) -> None:
+    for leaf, requires_grad, grad in flags:
+        if leaf.requires_grad != requires_grad:
+            leaf.requires_grad = requires_grad
+        if leaf.grad is not grad:
+            leaf.grad = grad
 
 
 @dataclass(frozen=True)
 class Step:
     start: Start
-    run: Callable[[], Tensor]
+    run: Callable[[See], Tensor]
     """Runs the user's code once more, with its logging silenced, and returns the loss."""
     parameters: Mapping[str, Tensor]
     """Every tensor that may be differentiated, sampled or not."""

@@ -64,10 +64,6 @@ def _allowed_drift(case: Case) -> float:
 
 
 def _learn_what_to_copy(case: Case) -> None:
-    replay, snapshot = case.replay, case.replay.step.start.snapshot
-    written = [tensor for tensor in replay.written_by_step() if snapshot.tensors[id(tensor)].values is None]
-    arrays = replay.recording.written_arrays
-    new = [value for value in [*replay.rewinder.lost, *written, *arrays] if id(value) not in case.memory.must_copy]
-    case.memory.must_copy.update({id(value): value for value in new})
-    if replay.peers.any(bool(new)):
+    replay = case.replay
+    if replay.peers.any(replay.rewinder.learn_what_to_copy(replay.written_by_step())):
         raise TryAgain("the step overwrites a large tensor that it reads. From now on that is copied before a check.")

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Any
-from weakref import WeakValueDictionary
 
 from gradguard.probes.gaps import Gap
 from gradguard.probes.profile import Profile
@@ -48,7 +46,7 @@ class Memory:
     carrying: Carrying = field(default_factory=Carrying)
     needs_backward: bool = False
     """The step is coarse, so its first recording may as well include the backward pass."""
-    must_copy: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
+    must_copy: set[str] = field(default_factory=set)
     """Large tensors and arrays that the step overwrites after reading them."""
 
     def still_null(self, profile: Profile) -> set[str]:

@@ -18,7 +18,7 @@ from gradguard.replay.carry.differences import CARRIED, GAIN, Call, differences_
 from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Shift
 from gradguard.replay.traits import Traits, traits_of
-from gradguard.step.snapshot import LARGE
+from gradguard.step.reach import LARGE
 from gradguard.tensors import is_strided, storage_address, tensors_in
 
 _OVERWRITES = frozenset({"copy_", "fill_", "zero_"})

@@ -1,0 +1,178 @@
+"""What a replay sees of the step's Python objects: each as it was before the real step.
+
+Most are rewound in place, and put back afterwards. What is not ours to rewind is left alone, and the replay gets a
+substitute: a twin for what another thread holds, and an understudy for a stream or a data store.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from gradguard import _torch
+from gradguard.step.arrays import JournalledArray
+from gradguard.step.contents import Frozen, Generator, Native, Resumable, layout_of
+from gradguard.step.iterators import Item
+from gradguard.step.reach import ATOMS, MOST_OBJECTS, Reach
+from gradguard.step.understudies import Irreversible, for_store, for_stream
+
+
+class View:
+    def __init__(
+        self, reach: Reach, items: dict[int, list[Item] | None], held: Iterable[Any], kept: Collection[int]
+    ) -> None:
+        """``held`` is what other threads have at hand, and ``kept`` what is the caller's own and is not rewound."""
+        self._reach, self._items, self._kept = reach, items, kept
+        self.shared = reach.below(map(id, held))
+        self.used: set[int] = set()
+        """The data stores and large arrays that a replay has used."""
+        self._present: dict[int, list[Any]] = {}
+        self._twins: dict[int, Any] = {}
+        self._replaced: set[int] = set()
+        self._refused: set[int] = set()
+        self._altered: set[int] = set()
+        """Holders that are rewound in place, and refer to something that is replaced."""
+        self._locked: dict[int, Any] = {}
+        self._busy: set[int] = set()
+        self._quiet_passes = 0
+        self._made: dict[int, Any] = {}
+        self._undo: dict[int, list[Callable[[], object]]] = {}
+        self._take_in(list(reach.objects))
+
+    def see(self, value: Any) -> Any:
+        """What stands for ``value`` in the replay that is under way."""
+        key = id(value)
+        if key not in self._replaced:
+            return value
+        if key not in self._made:
+            self._made[key] = self._substitute(key, value)
+        return self._made[key]
+
+    def rewind(self) -> None:
+        """Among very many objects, only those that earlier replays have changed are looked at again."""
+        self._undo_arrays()
+        self._made = {}
+        everything = len(self._present) < MOST_OBJECTS / 10 or self._quiet_passes < 2
+        self._quiet_passes += 1
+        self._fill([*(self._present if everything else self._busy | self._altered), *self._twins])
+        for array in self._locked.values():
+            array.flags.writeable = False
+
+    def return_to_present(self) -> None:
+        with ExitStack() as steps:  # each runs, even if another raises
+            for key, contents in self._present.items():
+                value = self._reach.objects[key]
+                if (key in self._altered or key not in self._kept) and not layout_of(type(value)).holds(
+                    value, contents
+                ):
+                    steps.callback(layout_of(type(value)).write, value, contents)
+            steps.callback(self._undo_arrays)
+
+    def take_whole(self, suspects: Iterable[Any]) -> int | None:
+        """Code may insist on a real list or a writable array. Give up on replacing the first that is among these."""
+        stands_for = {id(made): key for key, made in self._made.items()}
+        large = self._reach.large
+        key = next((key for value in suspects if (key := stands_for.get(id(value), id(value))) in large), None)
+        if key is not None:
+            self.return_to_present()
+            self._replaced.discard(key)
+            self._locked.pop(key, None)
+            self._extend(key, self._reach.objects[key], whole=True, also=[key])
+        return key
+
+    def _take_in(self, keys: list[int]) -> None:
+        reach = self._reach
+        for key in keys:
+            layout = layout_of(type(value := reach.objects[key]))
+            if key in reach.streams or key in reach.large or key in self._items or isinstance(layout, Resumable):
+                self._replace(key)
+            if (
+                key not in reach.contents
+                or isinstance(layout, Frozen)
+                or (isinstance(layout, Native) and not reach.contents[key])
+            ):
+                continue
+            if key not in self.shared:
+                self._present[key] = layout.read(value)
+                if not self._replaced.isdisjoint(map(id, reach.contents[key])):
+                    self._altered.add(key)
+                continue
+            self._replace(key)
+            if (twin := layout.blank(value)) is None:
+                self._refused.add(key)
+            else:
+                self._twins[key] = twin
+
+    def _replace(self, key: int) -> None:
+        """A holder that cannot be made to refer to the substitute has to be replaced as well."""
+        pending = [key]
+        while pending:
+            if (key := pending.pop()) in self._replaced:
+                continue
+            self._replaced.add(key)
+            value = self._reach.objects[key]
+            for holder in self._reach.holders[key]:
+                layout = layout_of(type(self._reach.objects[holder]))
+                if isinstance(layout, Native) and key in self._reach.large:
+                    if isinstance(value, np.ndarray) and value.flags.writeable and key not in self.shared:
+                        self._locked[key] = value
+                elif isinstance(layout, Frozen) or (isinstance(layout, Native) and holder not in self.shared):
+                    pending.append(holder)
+                    self._refused.update([holder] * isinstance(layout, Native))
+                elif holder in self._present:
+                    self._altered.add(holder)
+
+    def _substitute(self, key: int, value: Any) -> Any:
+        reach, layout = self._reach, layout_of(type(value))
+        if key in reach.streams or key in self._refused or key in self._items:
+            rewound = key in self._present and key not in self._refused
+            return for_stream(value, partial(reach.path, key), self._items.get(key), rewound=rewound)
+        if key in reach.large and isinstance(value, np.ndarray) and value.dtype != object:
+            return JournalledArray.over(value, self._undo.setdefault(key, []))
+        if key in reach.large:
+            return for_store(value, partial(self._adopt, key))
+        if isinstance(layout, Frozen):
+            return layout.rebuild(value, [self.see(item) for item in reach.contents[key]])
+        return self._twins[key]
+
+    def _adopt(self, store: int, item: Any) -> Any:
+        self.used.add(store)
+        if type(item) not in ATOMS and id(item) not in self._reach.objects:
+            with _torch.unobserved():
+                self._fill(self._extend(store, item))
+        return self.see(item)
+
+    def _extend(self, store: int, root: Any, *, whole: bool = False, also: Iterable[int] = ()) -> list[int]:
+        """What is taken in during a check is rewound to how it is now."""
+        reach, known = self._reach, len(self._reach.objects)
+        reach.add([(f"an item of {reach.path(store)}", root)], whole=whole)
+        keys = [*also, *islice(reversed(reach.objects), len(reach.objects) - known)]
+        self.shared.update(keys if store in self.shared else ())
+        self._take_in(keys)
+        self._quiet_passes = 0
+        return [key for key in keys if key in self._twins or key in self._altered]
+
+    def _fill(self, keys: list[int]) -> None:
+        # A substitute may be built from what others hold, and a set or a dict hashes what it is given.
+        later = {key for key in keys if key in self._altered or key in self._twins}
+        for key in [*(key for key in keys if key not in later), *(key for key in reversed(keys) if key in later)]:
+            layout, contents = layout_of(type(self._reach.objects[key])), self._reach.contents[key]
+            target = self._twins.get(key, self._reach.objects[key])
+            if key in later:
+                contents = [self.see(item) for item in contents]
+            if (key in later or key not in self._kept) and not layout.holds(target, contents):
+                layout.write(target, contents)
+                self._busy.add(key)
+                if not isinstance(layout, Generator) and key not in later and not layout.holds(target, contents):
+                    raise Irreversible(self._reach.path(key))
+
+    def _undo_arrays(self) -> None:
+        for array in self._locked.values():
+            array.flags.writeable = True
+        for key, steps in self._undo.items():
+            while steps:
+                self.used.add(key)
+                steps.pop()()
