@@ -1,125 +1,164 @@
-"""One check, from a real step to its report. The callback and the stand-alone functions both come through here."""
+"""One check, from a real step to its report. Every host and the stand-alone functions come through here."""
 
-from collections.abc import Collection
-from math import isfinite
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from math import inf, isfinite
 
-from gradguard.diagnosis.culprits import Blame
+from gradguard.allow import Allowances
+from gradguard.constants import DRIFT
+from gradguard.decide.hints import Hints
+from gradguard.decide.inquiry import Inquiry
+from gradguard.decide.judge import Policy, judge
+from gradguard.decide.ladder import Method, climb
+from gradguard.decide.references import rivals
+from gradguard.decide.reporting import IN_TRAINING, inconclusive, report_on
 from gradguard.diagnosis.diagnose import diagnose
-from gradguard.diagnosis.nonfinite import blame_nonfinite, nonfinite_names
-from gradguard.errors import WAYS_OUT, Abort, Inconclusive, is_out_of_memory
+from gradguard.diagnosis.nonfinite import diagnose_nonfinite, nonfinite_names
+from gradguard.errors import Abort, Trouble, is_out_of_memory
+from gradguard.measurement import Measurement, Obstacle, Question, Reference, Sample, malformed
+from gradguard.methods.bench import Bench
 from gradguard.progress import log
-from gradguard.replay.rehearsal import rehearse
+from gradguard.replay.own_backward import own_backward
 from gradguard.replay.replay import Replay, ReplayError, replaying
-from gradguard.report import Distance, Report, Workings
+from gradguard.report import Report
 from gradguard.step.capture import Backprop
 from gradguard.step.peers import Peers
 from gradguard.step.step import Step
-from gradguard.verdict.case import Case, Policy
-from gradguard.verdict.examine import examine
-from gradguard.verdict.exhaustive import wiggle_every_entry
-from gradguard.verdict.memory import Memory
-from gradguard.verdict.standards import is_coarse
 
 
-class OutOfMemory(Inconclusive):
-    pass
+@dataclass(frozen=True)
+class Terms:
+    """What the caller asks of a check."""
+
+    policy: Policy = field(default_factory=Policy)
+    allow: Allowances = field(default_factory=Allowances)
+    optimized: Collection[str] | None = None
+    """The parameters for which getting no gradient at all is a fault. None means all."""
+    exhaustive: bool = False
+    deadline: float = inf
+    """On the clock of ``time.monotonic``."""
+    ways_out: str = IN_TRAINING
+    passes_errors_on: bool = False
+    """What the user's code raises on its first run is its own fault, and reaches the caller."""
 
 
-class StepRaised(Inconclusive):
-    """The user's code raised on its first run, so the fault is its own and not the replay's."""
-
-    def __init__(self, cause: BaseException) -> None:
-        super().__init__(f"computing the loss raised {type(cause).__name__}: {cause}.")
-        self.cause = cause
-
-
-def check(step: Step, subject: Backprop | Collection[str], policy: Policy, memory: Memory, seed: int) -> Report:
-    """A pass or a failure. Whatever else happens raises ``Inconclusive``, with everything put back.
-
-    The ``subject`` is the result of the real backward pass or, if there was none, the names of the parameters to check.
-    """
+def check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints: Hints, seed: int) -> Report:
+    """The ``subject`` is the result of the real backward pass or, if there was none, the parameters to check."""
+    real = subject if isinstance(subject, Backprop) else None
+    names, recorded = list(subject.gradients if isinstance(subject, Backprop) else subject), False
     try:
-        with replaying(step, subject.scale if isinstance(subject, Backprop) else 1.0, seed) as replay:
-            _record(replay, memory, first_run=not isinstance(subject, Backprop))
+        with replaying(step, names, real.scale if real else 1.0, seed, terms.deadline) as replay:
+            replay.record_backward() if replay.peers.any(hints.needs_backward) else replay.record()
+            recorded = True
             if not replay.peers.any(replay.recording.communicates):
                 replay.peers.leave()  # each rank's loss is its own, and so is the rest of its check
                 replay.peers = Peers()
-            backprop = subject if isinstance(subject, Backprop) else rehearse(replay, subject)
+            backprop = real or own_backward(replay)
             if replay.peers.any(not isfinite(backprop.loss)):
-                raise Inconclusive(nonfinite_loss(backprop.loss))
-            bad = [] if backprop is subject else nonfinite_names(backprop.gradients)
-            if bad:
-                return _nonfinite_report(bad, blame_nonfinite(replay, bad), len(backprop.gradients))
-            case = _open_case(replay, backprop, policy, memory)
-            findings = examine(case)
-            return diagnose(case, wiggle_every_entry(case, findings) if policy.exhaustive else findings)
-    except Inconclusive:
-        raise
+                raise Abort(nonfinite_loss(backprop.loss))
+            if real is None and (bad := nonfinite_names(backprop.gradients)):
+                return _nonfinite_report(replay, bad, len(names))
+            inquiry = _open(Bench(replay, backprop, terms.allow, hints.rounding), terms, hints)
+            _pursue(inquiry)
+            diagnosis = diagnose(inquiry)
+            return report_on(inquiry.judgement, diagnosis, terms.ways_out)
     except (Exception, Abort) as error:
-        log.debug("a check ended early", exc_info=True)
-        raise explain(error) from None
+        if (
+            terms.passes_errors_on
+            and not recorded
+            and isinstance(error, ReplayError)
+            and isinstance(error.cause, Exception)
+        ):
+            raise error.cause from None
+        return inconclusive(obstacle_from(error), terms.ways_out)
     finally:
         step.peers.leave()
 
 
-def _record(replay: Replay, memory: Memory, *, first_run: bool) -> None:
+def _open(bench: Bench, terms: Terms, hints: Hints) -> Inquiry:
+    replay, peers = bench.replay, bench.replay.peers
+    redraws = _has_other_draws(bench)
+    if redraws:
+        bench.take_eager_step()
+    missing = [name for name, gradient in bench.backprop.gradients.items() if gradient is None]
+    starving = set(missing).intersection(
+        *peers.gather(missing), missing if terms.optimized is None else terms.optimized
+    )
+    zero = frozenset(name for name, norm in bench.profile().norm.items() if not norm)
+    references = (Reference(bench.widest, held=bench.silent_cuts), *rivals(bench))
+    sample = Sample(tuple(bench.names), zero, frozenset(starving), references, bench.coarse, redraws)
+    hints.needs_backward = bench.coarse and not replay.keep_graph
+    return Inquiry(bench, sample, terms.policy, hints, exhaustive=terms.exhaustive)
+
+
+def _has_other_draws(bench: Bench) -> bool:
+    """The replay has to be the real step. Only compiled code's own random numbers excuse another loss."""
+    replay, real = bench.replay, bench.real
+    if bench.bit_exact:
+        return False
+    if replay.peers.any(replay.rewinder.learn_what_to_copy(replay.written_by_step())):
+        reason = "the step overwrites something large that it reads. From now on that is copied before a check."
+        raise Abort(reason, Trouble.THIS_BATCH)
+    # A loss near zero is judged by its terms.
+    size = max([abs(real.loss), *(reach / abs(real.scale) for reach in bench.profile().reaches(bench.names))])
+    drift = size * replay.recording.epsilon * (2 if bench.coarse else DRIFT)
+    close = not replay.peers.any(not abs(replay.recording.loss - real.loss) <= drift)
+    if close or bench.draws_when_compiled:
+        return bench.draws_when_compiled and (bench.coarse or not close)
+    raise Abort(
+        f"running the step again gives a loss of {replay.recording.loss:.7g}, and the real one was {real.loss:.7g}. "
+        "It depends on something that cannot be put back, such as a global, or on something that it skips in a replay.",
+        ways_out=True,
+    )
+
+
+def _pursue(inquiry: Inquiry) -> None:
     try:
-        replay.record_backward() if replay.peers.any(memory.needs_backward) else replay.record()
-    except ReplayError as error:
-        if first_run and not (error.explained or error.out_of_memory):
-            raise StepRaised(error.cause) from None
-        raise
+        for method, question in climb(inquiry):
+            inquiry.take(_answers(method, inquiry.bench, question))
+    except (Exception, Abort) as error:
+        inquiry.take([obstacle_from(error)])
+    inquiry.hints.learn(inquiry.judgement, inquiry.bench.outline)
 
 
-def explain(error: BaseException) -> Inconclusive:
-    if getattr(error, "out_of_memory", False) or is_out_of_memory(error):
-        return OutOfMemory("the check ran out of memory.")
-    if isinstance(error, Abort) or getattr(error, "explained", False):
-        return Inconclusive(str(error))
+def _answers(method: Method, bench: Bench, question: Question) -> Iterator[Measurement | Obstacle]:
+    try:
+        yield from method(bench, question)
+    except (ReplayError, Abort) as error:
+        if isinstance(error, Abort) and error.trouble is not Trouble.OTHER:
+            raise
+        yield replace(obstacle_from(error), question=question)
+
+
+def obstacle_from(error: BaseException) -> Obstacle:
+    """The one place where an error becomes an obstacle."""
+    log.debug("a check met an obstacle", exc_info=error)
+    cause = error.cause if isinstance(error, ReplayError) else error
+    if isinstance(cause, Abort):
+        return Obstacle(str(cause), cause.trouble, ways_out=cause.ways_out)
+    if is_out_of_memory(cause):
+        return Obstacle("the check ran out of memory.", Trouble.MEMORY)
     if isinstance(error, ReplayError):
-        return Inconclusive(f"running the step again raised {error}. {WAYS_OUT}")
-    return Inconclusive(f"the check itself raised {type(error).__name__}: {error}.")
-
-
-def _open_case(replay: Replay, backprop: Backprop, policy: Policy, memory: Memory) -> Case:
-    recording = replay.recording
-    bit_exact = recording.loss == backprop.loss and not is_coarse(recording.loss_epsilon)  # 16 bits agree by chance
-    case = Case(replay, backprop, policy, memory, bit_exact=not replay.peers.any(not bit_exact))
-    local = {site: source.own or case.excuses(site) for site, source in replay.recording.cuts.items()}
-    case.cut_sites = {site: silent for found in replay.peers.gather(local) for site, silent in found.items()}
-    return case
+        return Obstacle(f"running the step again raised {error}.", ways_out=True)
+    return Obstacle(f"the check itself raised {type(error).__name__}: {error}.")
 
 
 def check_nonfinite(step: Step | None, names: Collection[str], scale: float, total: int) -> Report:
     """The report on a finite loss whose gradient is not finite in ``names``."""
-    blame = Blame()
     if step is not None:
         try:
-            with replaying(step, scale, 0) as replay:
-                blame = blame_nonfinite(replay, names)
+            with replaying(step, step.parameters, scale, 0) as replay:
+                return _nonfinite_report(replay, names, total)
         except (Exception, Abort):
             log.debug("the search for a non-finite value ended early", exc_info=True)
         finally:
             step.peers.leave()
-    return _nonfinite_report(names, blame, total)
+    return _nonfinite_report(None, names, total)
 
 
-def _nonfinite_report(names: Collection[str], blame: Blame, total: int) -> Report:
-    return Report(
-        "fail",
-        distance=1.0,
-        error_bar=0.0,
-        reason="NaN or infinity, though the loss is finite",
-        broken=dict.fromkeys(names, Distance(1.0, 0.0)),
-        culprits=tuple(blame.culprits),
-        candidates=tuple(blame.candidates),
-        _workings=Workings(
-            distances=dict.fromkeys(names, 1.0),
-            sampled=total,
-            headline="backprop gives a gradient that is not finite",
-            measured=False,
-        ),
-    )
+def _nonfinite_report(replay: Replay | None, names: Collection[str], total: int) -> Report:
+    judgement = judge(Sample(tuple(names)), [malformed(names)], Policy())
+    return report_on(judgement, diagnose_nonfinite(replay, names, total))
 
 
 def nonfinite_loss(loss: float) -> str:

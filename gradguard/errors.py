@@ -1,5 +1,6 @@
 """The exceptions and warnings that gradguard raises."""
 
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -22,33 +23,27 @@ class GradGuardWarning(UserWarning):
     """The category of every warning from gradguard."""
 
 
-class Inconclusive(Exception):
-    """Ends a check without a verdict. The message gives the reason and the remedy. Never reaches the user."""
+class Trouble(Enum):
+    """The kinds of obstacle."""
 
-
-class Unresolved(Inconclusive):
-    """Noise would hide a fault in too many tensors."""
-
-
-class TooFaint(Unresolved):
-    """The differences were clean, so no coarser reference will do better."""
-
-
-class TryAgain(Inconclusive):
-    """This step could not be checked, but the next one can, with what has been learnt."""
+    MEMORY = auto()
+    TIME = auto()
+    """The time limit, or a signal."""
+    PEER = auto()
+    """Another rank has left the check."""
+    THIS_BATCH = auto()
+    """A later batch will do."""
+    OTHER = auto()
 
 
 class Abort(BaseException):
-    """Unwinds a replay through user code that may catch ``Exception``. Never reaches the user."""
+    """Ends a measurement or a check, also through user code that catches ``Exception``. Never reaches the user."""
 
-    def __init__(self, reason: str = "", *, ways_out: bool = False) -> None:
-        super().__init__(f"{reason} {WAYS_OUT}" if ways_out else reason)
+    def __init__(self, reason: str = "", trouble: Trouble = Trouble.OTHER, *, ways_out: bool = False) -> None:
+        super().__init__(reason)
+        self.trouble, self.ways_out = trouble, ways_out
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU's allocator raises a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-
-
-WAYS_OUT = (
-    "Skip side effects while gradguard.is_checking() is true, or supply the loss to check with GradGuard(loss_fn=...)."
-)

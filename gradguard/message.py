@@ -1,15 +1,15 @@
 """A report in words."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from math import isnan
-from typing import TYPE_CHECKING
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    from gradguard.report import Cut, Report, Site
+# These classes print themselves through this module, so it cannot import them.
+Cut: TypeAlias = Any
+Report: TypeAlias = Any
+Site: TypeAlias = Any
 
 MOST_LISTED = 5
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from math import nan
 from typing import Literal, NamedTuple
 
@@ -74,6 +75,8 @@ class Workings:
     locates: bool = True
     """False where there is no model in which to look for a culprit."""
     usage: str = "GradGuard(allow=[{}])"
+    trouble: Enum | None = None
+    """The kind of obstacle that made the check inconclusive."""
 
 
 @dataclass(frozen=True, repr=False)

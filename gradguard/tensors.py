@@ -1,17 +1,31 @@
 """Small helpers for tensors and for the nested arguments that hold them."""
 
 from collections.abc import Callable, Iterable
+from itertools import islice
+from math import hypot
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _WITHOUT_FLOAT64 = {"mps", "xla"}
+_MOST_LOOSE = 1000
+"""Items of one list or dict that are searched for a name. A longer one is a data store."""
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COMPLEX = {torch.float64: torch.complex128, torch.float32: torch.complex64}
 _INEXACT = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 EPSILON = {dtype: torch.finfo(dtype).eps for dtype in _INEXACT}
 """Machine epsilon of each dtype that can carry a gradient. Packed and 8-bit dtypes are absent, and so left alone."""
+
+
+def is_coarse(epsilon: float) -> bool:
+    """Whether this is the rounding of 16 bits or TF32."""
+    return epsilon > EPSILON[torch.float32]
+
+
+def rms(values: Iterable[float]) -> float:
+    listed = list(values)
+    return float(hypot(*listed) / len(listed) ** 0.5) if listed else 0.0
 
 
 def widening(dtype: torch.dtype | None) -> dict[torch.dtype, torch.dtype]:
@@ -40,6 +54,20 @@ def tensors_in(value: Any) -> list[Tensor]:
         elif isinstance(item, list | tuple | dict):
             found += tensors_in(item)
     return found
+
+
+def named_tensors(root: torch.nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers, and the leaves that require a gradient among the modules' plain attributes."""
+    named: dict[str, Tensor] = dict([*root.named_parameters(), *root.named_buffers()])
+    known = set(map(id, named.values()))
+    for prefix, module in root.named_modules():
+        for name, value in vars(module).items():
+            items = value.items() if type(value) is dict else enumerate(value) if type(value) in (list, tuple) else ()
+            for key, item in [(name, value), *((f"{name}.{key}", item) for key, item in islice(items, _MOST_LOOSE))]:
+                if isinstance(item, Tensor) and item.requires_grad and item.is_leaf and id(item) not in known:
+                    known.add(id(item))
+                    named[f"{prefix}.{key}".lstrip(".")] = item
+    return named
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:

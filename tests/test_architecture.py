@@ -3,20 +3,20 @@ import graphlib
 
 from tests.helpers import ROOT
 
-BASE = ["_torch", "message", "report", "errors", "tensors", "progress", "arguments"]
-FLOW = [
-    *BASE,
-    "step",
-    "replay",
-    "probes",
-    "verdict",
-    "diagnosis",
-    "check",
-    "outputs",
-    "standalone",
-    "callbacks",
-    "__init__",
+BASE = [
+    "constants",
+    "_torch",
+    "message",
+    "report",
+    "errors",
+    "tensors",
+    "progress",
+    "arguments",
+    "allow",
+    "measurement",
 ]
+FLOW = [*BASE, "step", "replay", "methods", "decide", "diagnosis", "check", "outputs", "guard", "standalone", "hosts"]
+FLOW += ["callbacks", "__init__"]
 
 
 def imports():
@@ -48,4 +48,4 @@ def test_there_is_no_import_cycle():
 
 def test_only_the_callbacks_import_lightning():
     users = {module for module, found in imports() if any(name.split(".")[0].endswith("lightning") for name in found)}
-    assert users == {"gradguard.callbacks._lightning"}
+    assert users == {"gradguard.hosts.lightning._lightning"}

@@ -15,7 +15,7 @@ from torch import nn
 
 import gradguard
 from gradguard import BrokenGradientError, GradGuard, GradGuardWarning
-from gradguard.callbacks.schedule import Schedule
+from gradguard.guard.schedule import Schedule
 from gradguard.replay.operators import OperatorMode
 from tests.helpers import FIRST, Apply, Fault, Net, assert_passes, batches, bits, first_report, fit, harmless, trace_of
 

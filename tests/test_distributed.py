@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 import torch
 
 from gradguard import GradGuard
-from gradguard.callbacks.support import unsupported
+from gradguard.hosts.lightning.support import unsupported
 from tests.helpers import ROOT, Net, batches, bits, trainer_with
 from tests.ranks import SCENARIOS
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradguard import check_function, compare
-from gradguard.probes.directions import Noise, RandomPart
-from gradguard.probes.gaps import exact_gaps
-from gradguard.probes.gauges import differentiate
+from gradguard.methods.directions import Noise, RandomPart
+from gradguard.methods.gaps import exact_gaps
+from gradguard.methods.readers import Stencil, differentiate
 from gradguard.replay.wide_kernels import WIDE_KERNELS
 from gradguard.step.peers import Peers
 from tests.helpers import Scale
@@ -120,7 +120,7 @@ def test_a_random_direction_is_the_same_when_added_and_when_multiplied(seed, len
 
 @given(st.floats(-3, 3), st.floats(-3, 3), st.floats(-3, 3), st.floats(0, 3))
 def test_the_error_bar_covers_truncation_and_kinks(slope, square, cube, kink):
-    reading = differentiate(lambda t: slope * t + square * t**2 + cube * t**3 + kink * abs(t), 0.0, 4)
+    reading = differentiate(lambda t: slope * t + square * t**2 + cube * t**3 + kink * abs(t), 0.0, Stencil.WITH_ERROR)
     assert reading.error >= abs(reading.slope - slope) - 1e-12
     assert reading.error >= kink / 2 - 1e-12
 

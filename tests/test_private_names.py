@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from gradguard import _torch
-from gradguard.callbacks import _lightning
+from gradguard.hosts.lightning import _lightning
 from tests.helpers import ROOT, Net, Scale, fit
 
 TORCH = """
-    _C.DisableTorchFunction _C._EnableTorchFunction _C._DisableTorchDispatch _C._set_grad_enabled _C._FunctionBase
+    _C.DisableTorchFunction _C._EnableTorchFunction _C._pop_torch_dispatch_stack _C._push_on_torch_dispatch_stack _C._len_torch_dispatch_stack
+    _C._dynamo.eval_frame.set_code_exec_strategy _C._set_grad_enabled _C._FunctionBase
     _C._is_fwd_grad_enabled _C._len_torch_function_stack
     _C._current_autograd_node _C._are_functorch_transforms_active _C._get_fp32_precision_getter
     _C._autograd._unsafe_set_version_counter _C._autograd._get_sequence_nr _foreach_norm _standard_gamma_grad
@@ -76,10 +77,10 @@ def test_lightning_still_has_what_we_read():
 
 
 def test_private_names_stay_in_their_two_modules():
-    ours = {"_workings", "_with_note", "_torch", "_lightning", "_fields"}
+    ours = {"_workings", "_with_note", "_torch", "_lightning", "_fields", "_getframe"}
     for path in set((ROOT / "gradguard").rglob("*.py")) - {
         ROOT / "gradguard/_torch.py",
-        ROOT / "gradguard/callbacks/_lightning.py",
+        ROOT / "gradguard/hosts/lightning/_lightning.py",
     }:
         for node in ast.walk(ast.parse(path.read_text())):
             private = (

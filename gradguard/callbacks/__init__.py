@@ -1,6 +1,6 @@
-"""The Lightning callback. No other part of gradguard imports Lightning."""
+"""The public address of the Lightning callback."""
 
-from gradguard.callbacks.guard import GradGuard
-from gradguard.callbacks.restage import recheck
+from gradguard.hosts.lightning.callback import GradGuard
+from gradguard.hosts.lightning.recheck import recheck
 
 __all__ = ["GradGuard", "recheck"]

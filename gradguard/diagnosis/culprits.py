@@ -1,4 +1,4 @@
-"""From leaks to places in the user's code. A wrong name is worse than none."""
+"""From imbalances to places in the user's code. A wrong name is worse than none."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
+from gradguard.allow import entry_for
 from gradguard.errors import Abort
-from gradguard.probes.graph import Call, is_dense
-from gradguard.probes.leaks import Balance, find_leaks
-from gradguard.probes.ledger import Account, Ledger
-from gradguard.probes.profile import Profile
-from gradguard.replay.plan import Observer, Plan
+from gradguard.measurement import Reference
+from gradguard.methods.balance import Balance, Group
+from gradguard.methods.bench import Bench
+from gradguard.methods.graph import Call, is_dense
+from gradguard.methods.imbalances import Imbalances
+from gradguard.methods.profile import Profile
+from gradguard.methods.steps import scaling_for
+from gradguard.replay.plan import Observer
 from gradguard.replay.replay import ReplayError
 from gradguard.replay.standins import name_of
 from gradguard.report import Site
 from gradguard.tensors import storage_address, tensors_in
-from gradguard.verdict.allow import entry_for
-from gradguard.verdict.case import Case, Findings
 
 
 @dataclass
@@ -49,49 +51,41 @@ def bisect_sites(sites: list[Site], matter: Callable[[list[Site]], bool]) -> lis
     return bisect_sites(sites[:half], matter) + bisect_sites(sites[half:], matter) if half else sites
 
 
-def blame_leaks(case: Case, balance: Balance) -> Blame:
-    blame, ledger = Blame(), balance.ledger
-    for leak in balance.leaks:
-        account = leak.account
-        calls = [ledger.graph.calls[index] for index in account.calls]
+def blame_imbalances(bench: Bench, imbalances: Imbalances, blame: Blame) -> None:
+    balance = imbalances.balance
+    for group in imbalances.groups:
+        calls = [balance.graph.calls[index] for index in group.calls]
         custom = [call for call in calls if call.is_custom]
-        if account.edge is not None:
-            hooks = ledger.sites(account)
-            blame.add(hooks or list(ledger.graph.spoilers.values()), could_be_meant=bool(hooks))
-        elif writers := _writers(ledger, account):
+        if group.edge is not None:
+            hooks = balance.sites(group)
+            blame.add(hooks or list(balance.graph.spoilers.values()), could_be_meant=bool(hooks))
+        elif writers := _writers(balance, group):
             blame.add(writers)
         elif custom:
             blame.add([call.site for call in custom], custom[0], could_be_meant=True)
         elif not calls or any(
-            ledger.graph.call_of(node) is None and "AsStrided" not in node.name() for node in account.nodes
+            balance.graph.call_of(node) is None and "AsStrided" not in node.name() for node in group.nodes
         ):
-            blame.candidates += _unseen(ledger, account)
-        elif stray := _stray_input(case, ledger, account):
+            blame.candidates += _unseen(balance, group)
+        elif stray := _stray_input(bench, balance, group):
             blame.candidates.append(stray)
         else:
-            blame.add(_merged(ledger.sites(account)), could_be_meant=True)
-    for account, size in zip(ledger.accounts, balance.sizes, strict=True):
-        for site in () if account.excused or account.communicates else ledger.sites(account)[-1:]:
+            blame.add(_merged(balance.sites(group)), could_be_meant=True)
+    for group, size in zip(balance.groups, imbalances.sizes, strict=True):
+        for site in () if group.excused or group.communicates else balance.sites(group)[-1:]:
             blame.imbalances[site.module] = max(size, blame.imbalances.get(site.module, 0.0))
-    return blame
 
 
-def blame_precision(case: Case, findings: Findings) -> Blame:
+def blame_precision(bench: Bench, reference: Reference, broken: list[str], blame: Blame) -> None:
     """The fault needs the real dtypes, so balance with kernels in those, and failing that with everything in them."""
-    blame = Blame()
-    plans = (
-        [replace(findings.plan, all_islands=True)] if case.replay.peers.any(case.replay.recording.has_kernels) else []
-    )
-    for plan in [*plans, Plan()]:
-        with suppress(ReplayError):
-            ledger = Ledger(case.replay, replace(plan, held=case.all_cuts), case.excuses)
-            blame = blame_leaks(case, find_leaks(ledger, list(findings.broken)))
-        if case.replay.peers.any(bool(blame.culprits or blame.candidates)):
-            break
     blame.notes.append(
         "The same backward is right in a wider dtype: the fault lies on the path for the step's own dtypes."
     )
-    return blame
+    for narrower in [replace(reference, native_kernels=True)] * bench.has_kernels + [Reference()]:
+        with suppress(ReplayError):
+            blame_imbalances(bench, bench.imbalances(replace(narrower, balanced=True), broken), blame)
+        if bench.replay.peers.any(bool(blame.culprits or blame.candidates)):
+            break
 
 
 def _merged(sites: list[Site]) -> list[Site]:
@@ -99,24 +93,24 @@ def _merged(sites: list[Site]) -> list[Site]:
     return sites[-1:] if len({(site.module, site.location) for site in sites}) == 1 else sites
 
 
-def _writers(ledger: Ledger, account: Account) -> list[Site]:
-    """Who changed, behind autograd's back, a tensor that this account's operation used or made."""
-    graph, sites = ledger.graph, []
+def _writers(balance: Balance, group: Group) -> list[Site]:
+    """Who changed, behind autograd's back, a tensor that this group's operation used or made."""
+    graph, sites = balance.graph, []
     for write in graph.writes:
-        for index in account.calls:
+        for index in group.calls:
             shared = [tensor for tensor in graph.calls[index].tensors if storage_address(tensor) == write.address]
             tracked = any(tensor.grad_fn is not None for tensor in shared)
-            if shared and write.call not in account.calls and (write.call > index or tracked):
+            if shared and write.call not in group.calls and (write.call > index or tracked):
                 sites.append(write.site)
     return sites
 
 
-def _unseen(ledger: Ledger, account: Account) -> list[Site]:
+def _unseen(balance: Balance, group: Group) -> list[Site]:
     """Nodes from TorchScript or C++ have no call of their own. The call that takes their result is the nearest clue."""
-    graph = ledger.graph
-    seen = [graph.sightings[node, 0].call for node in account.nodes if (node, 0) in graph.sightings]
+    graph = balance.graph
+    seen = [graph.sightings[node, 0].call for node in group.nodes if (node, 0) in graph.sightings]
     near = graph.calls[max(seen)] if seen else None
-    names = ", ".join(dict.fromkeys(node.name() for node in account.nodes[:4]))
+    names = ", ".join(dict.fromkeys(node.name() for node in group.nodes[:4]))
     return [
         Site(
             near.site.module if near else "", f"{names}, which ran just before", near.applied_at if near else "unknown"
@@ -138,17 +132,17 @@ class _Inputs(Observer):
         return run()
 
 
-def _stray_input(case: Case, ledger: Ledger, account: Account) -> Site | None:
-    """A correct built-in also leaks if one of its inputs depends on the parameters and has no gradient path."""
-    call = ledger.graph.calls[account.calls[-1]]
+def _stray_input(bench: Bench, balance: Balance, group: Group) -> Site | None:
+    """A correct built-in is also out of balance if one of its inputs depends on the parameters and has no gradient path."""
+    call = balance.graph.calls[group.calls[-1]]
     loose = [i for i, t in enumerate(call.tensors) if is_dense(t) and t.grad_fn is None and name_of(t) is None]
-    if not loose or case.replay.peers.size > 1:
+    if not loose or bench.replay.peers.size > 1:
         return None
-    profile = Profile(case.replay, {name: ledger.gradients[name] for name in case.names})
-    direction = profile.direction(profile.scaling(case.names, ledger.change(profile, case.names), ledger.cap))
-    watcher = _Inputs(account.calls[-1])
+    profile = Profile(bench.replay, balance.gradients)
+    direction = profile.direction(scaling_for(balance, profile, bench.names))
+    watcher = _Inputs(group.calls[-1])
     with suppress(ReplayError):
-        ledger.rerun(direction, watcher)
+        balance.rerun(direction, watcher)
     if all(i >= len(watcher.tensors) or torch.equal(watcher.tensors[i], call.tensors[i]) for i in loose):
         return None
     return Site(

@@ -1,115 +1,93 @@
-"""Turn findings into a report."""
+"""Say what a judgement means: where the fault is, of what kind, and which cuts there are."""
 
-from dataclasses import dataclass, field, replace
-from statistics import median
+from dataclasses import replace
 
-from gradguard.diagnosis.culprits import Blame, blame_leaks, blame_precision
-from gradguard.diagnosis.cuts import CutMeter
-from gradguard.diagnosis.hooks import blame_parameter_hooks
+from gradguard.decide.findings import Finding
+from gradguard.decide.inquiry import Inquiry
+from gradguard.decide.judge import Status
+from gradguard.decide.reporting import Diagnosis, proof_of
+from gradguard.diagnosis.culprits import Blame, blame_imbalances, blame_precision
+from gradguard.diagnosis.cuts import cuts_that_matter
 from gradguard.diagnosis.linearity import interrogate
 from gradguard.diagnosis.run_faults import blame_run
-from gradguard.diagnosis.symptoms import Symptom, kind_of, symptom_of
+from gradguard.diagnosis.symptoms import kind_of, symptom_of
 from gradguard.errors import Abort
-from gradguard.probes.gaps import Gap
-from gradguard.report import Cut, Report, Site, Workings
-from gradguard.verdict.case import Case, Findings
-from gradguard.verdict.standards import TOLERANCE
+from gradguard.measurement import ALL_WRONG, Link
+from gradguard.methods.bench import Bench
+from gradguard.methods.gaps import exact_gaps
+from gradguard.report import Site, Workings
 
 MOST_INTERROGATED = 2
 """Culprits whose backward is also tried for linearity, at a replay each."""
 
 
-@dataclass
-class _Diagnosis:
-    broken: dict[str, Gap]
-    blame: Blame = field(default_factory=Blame)
-    symptom: Symptom = field(default_factory=lambda: Symptom(""))
-    cuts: list[Cut] = field(default_factory=list)
-
-
-def diagnose(case: Case, findings: Findings) -> Report:
-    found = _explain_failure(case, findings) if findings.broken else _judge_cuts(case, findings)
-    by_hooks = blame_parameter_hooks(case, found.blame)
-    if by_hooks and not found.broken:
-        found.symptom = Symptom(kind_of(by_hooks[_worst(by_hooks)]))
-    return _report(case, findings, replace(found, broken=by_hooks | found.broken))
-
-
-def _explain_failure(case: Case, findings: Findings) -> _Diagnosis:
-    worst = _worst(findings.broken)
-    found = _Diagnosis(findings.broken, symptom=Symptom(kind_of(findings.broken[worst])))
+def diagnose(inquiry: Inquiry) -> Diagnosis:
+    judgement, diagnosis, blame = inquiry.judgement, Diagnosis(), Blame()
+    proofs = {name: proof_of(judgement, name) for name in judgement.named(Status.BROKEN)}
+    of_chain = {name: proof for name, proof in proofs.items() if proof.link not in (Link.CUT, Link.HOOK)}
+    worst = max(of_chain or proofs, key=lambda name: proofs[name].gap.distance, default=None)
+    diagnosis.symptom = "" if worst is None else kind_of(proofs[worst].gap)
     try:
-        found.blame = _blame(case, findings)
-        found.symptom = symptom_of(case, findings, worst)
-        found.cuts = [cut for cut, _ in CutMeter(case, findings).cuts()]
-        for call in list(found.blame.culprits.values())[:MOST_INTERROGATED]:
-            if call and call.is_custom and findings.balance and case.replay.peers.size == 1:
-                found.blame.notes += interrogate(case, findings.balance.ledger.graph.calls, call)
-    except (Exception, Abort) as error:  # trouble here must not hide the failure
-        found.blame.notes.append(f"The diagnosis was cut short ({type(error).__name__}: {error}).")
-    return found
+        if worst in of_chain:
+            _explain(inquiry, worst, of_chain, diagnosis, blame)
+        if judgement.verdict != "inconclusive":
+            measured = cuts_that_matter(inquiry)
+            diagnosis.cuts = [cut for cut, _ in measured]
+            shares = {name: replace(gap, spread=gap.size) for cut, gap in measured for name in cut.parameters}
+            diagnosis.gaps = {name: shares[name] for name in shares.keys() & proofs if proofs[name].link is Link.CUT}
+    except (Exception, Abort) as error:  # trouble here must not hide the verdict
+        cause = error if isinstance(error, Abort) else f"{type(error).__name__}: {error}."
+        blame.notes.append(f"The diagnosis was cut short: {cause}")
+    _blame_cuts_and_hooks(inquiry, diagnosis, blame, is_all=not of_chain)
+    if proofs and inquiry.sample.redraws and not any(proof.reference.compiled for proof in proofs.values()):
+        blame.notes.append(
+            "These figures come from an eager repeat of the step, since compiled code draws its own random numbers."
+        )
+    if inquiry.exhaustive and judgement.verdict != "inconclusive":
+        entries = sum(inquiry.bench.profile().count[name] for name in judgement.named(Status.CHECKED, Status.BROKEN))
+        blame.notes.append(f"Each of the {entries:.0f} entries was wiggled in turn.")
+    diagnosis.culprits, diagnosis.candidates, diagnosis.notes = list(blame.culprits), blame.candidates, blame.notes
+    diagnosis.workings = replace(diagnosis.workings, allow=tuple(blame.allow), imbalances=blame.imbalances)
+    return diagnosis
 
 
-def _judge_cuts(case: Case, findings: Findings) -> _Diagnosis:
-    """Backprop is right but for its cuts. One fails if the user says so, or if it leaves a parameter nothing."""
-    meter = CutMeter(case, findings)
-    measured, starved = meter.cuts(), meter.starved()
-    found = _Diagnosis({}, cuts=[cut for cut, _ in measured])
-    for cut, gap in measured:
-        if case.policy.cuts_fail or set(starved) & set(cut.parameters):
-            found.blame.add([Site(cut.module, cut.operation, cut.location)], could_be_meant=True)
-        if case.policy.cuts_fail:
-            sampled = [name for name in cut.parameters if name in case.backprop.gradients]
-            found.broken |= dict.fromkeys(sampled, replace(gap, spread=gap.size))
+def _explain(inquiry: Inquiry, worst: str, proofs: dict[str, Finding], diagnosis: Diagnosis, blame: Blame) -> None:
+    bench, proof = inquiry.bench, proofs[worst]
+    broken, calls = {name: finding.gap for name, finding in proofs.items()}, []
+    if proof.reference.compiled or (proof.link is Link.RUN and not _replay_has_it_too(bench, worst, proof)):
+        blame_run(bench, broken, inquiry.judgement.named(Status.CHECKED), blame)
+    elif proof.link is Link.RUN:
+        blame_precision(bench, proof.reference.backward, list(broken), blame)
+    else:
+        imbalances = bench.imbalances(replace(proof.reference, held=frozenset(), balanced=True), list(broken))
+        calls = imbalances.balance.graph.calls
+        blame_imbalances(bench, imbalances, blame)
+    diagnosis.symptom, entries = symptom_of(bench, worst, proof)
+    diagnosis.workings = Workings(entries=entries)
+    for call in list(blame.culprits.values())[:MOST_INTERROGATED]:
+        if call and call.is_custom and calls and bench.replay.peers.size == 1:
+            blame.notes += interrogate(bench.replay, calls, call)
+
+
+def _replay_has_it_too(bench: Bench, name: str, proof: Finding) -> bool:
+    real, repeated = bench.backprop.gradients, bench.replay.record_backward().gradients
+    return exact_gaps({name: real[name]}, repeated, bench.replay.peers)[name].size < proof.gap.size / 2
+
+
+def _blame_cuts_and_hooks(inquiry: Inquiry, diagnosis: Diagnosis, blame: Blame, *, is_all: bool) -> None:
+    judgement = inquiry.judgement
+    grounds = [(name, f) for name in judgement.named(Status.BROKEN) for f in judgement.rulings[name].grounds]
+    starved = {name for name, finding in grounds if finding.link is Link.CUT and finding.question.setting}
+    for _, finding in grounds:
+        if finding.link is Link.HOOK or (finding.link is Link.CUT and not finding.question.setting):
+            blame.add(list(finding.question.sites), could_be_meant=True)
+    for cut in (cut for cut in diagnosis.cuts if starved.intersection(cut.parameters)):
+        blame.add([Site(cut.module, cut.operation, cut.location)], could_be_meant=True)
+    diagnosis.gaps |= dict.fromkeys(starved, ALL_WRONG)
     if starved:
-        found.broken |= dict.fromkeys(starved, Gap(1.0, 0.0, 1.0, 0.0))
-        found.symptom = Symptom("missing: the loss depends on the parameter, but a cut leaves it no gradient")
-        found.blame.notes.append("If these parameters are meant to stay fixed, call requires_grad_(False) on them.")
-    elif found.cuts and case.policy.cuts_fail:
-        found.symptom = Symptom(f'a cut removes about {found.cuts[0].share:.0%} of the gradient, and cuts="fail"')
-    return found
-
-
-def _worst(gaps: dict[str, Gap]) -> str:
-    return max(gaps, key=lambda name: gaps[name].distance.distance)
-
-
-def _blame(case: Case, findings: Findings) -> Blame:
-    if findings.fault == "run":
-        return blame_run(case, findings)
-    if findings.fault == "precision" or findings.balance is None:
-        return blame_precision(case, findings)
-    return blame_leaks(case, findings.balance)
-
-
-def _report(case: Case, findings: Findings, found: _Diagnosis) -> Report:
-    broken, blame, symptom = found.broken, found.blame, found.symptom
-    distances = {name: broken[name].distance for name in sorted(broken, key=lambda n: -broken[n].distance.distance)}
-    distance, error_bar = next(iter(distances.values()), (findings.distance, findings.error_bar))
-    checked = [name for name in case.names if name in findings.resolution or name in broken]
-    unexercised = [name for name in findings.unexercised if name not in broken]
-    judged = {*checked, *unexercised}
-    sound = [value for name, value in findings.resolution.items() if name not in broken]
-    each = (
-        dict.fromkeys(checked, 0.0 if broken else distance)
-        | findings.distances
-        | {n: d.distance for n, d in distances.items()}
-    )
-    smallest = max(sound) if sound else median(findings.resolution.values() or [float("nan")])
-    threshold = min(max(TOLERANCE, smallest) / 2, distance if broken else 1.0)
-    return Report(
-        "fail" if broken else "pass",
-        distance=float(distance),
-        error_bar=float(error_bar),
-        smallest_fault=float(smallest),
-        reason=symptom.text,
-        checked=tuple(checked),
-        unexercised=tuple(unexercised),
-        unresolved=tuple(name for name in case.names if name not in judged),
-        broken=distances,
-        culprits=tuple(blame.culprits),
-        candidates=tuple(blame.candidates),
-        cuts=tuple(found.cuts),
-        notes=(*findings.notes, *blame.notes),
-        _workings=Workings(tuple(blame.allow), each, blame.imbalances, symptom.entries, len(case.names), threshold),
-    )
+        blame.notes.append("If these parameters are meant to stay fixed, call requires_grad_(False) on them.")
+    if starved and is_all:
+        diagnosis.symptom = "missing: the loss depends on the parameter, but a cut leaves it no gradient"
+    elif is_all and any(finding.link is Link.CUT for _, finding in grounds):
+        share = f"about {diagnosis.cuts[0].share:.0%}" if diagnosis.cuts else "part"
+        diagnosis.symptom = f'a cut removes {share} of the gradient, and cuts="fail"'

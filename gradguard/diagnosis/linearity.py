@@ -8,25 +8,28 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
+from gradguard.constants import AGREEMENT, DRIFT, MARGIN
 from gradguard.errors import Abort
-from gradguard.probes.graph import Call, is_dense
+from gradguard.methods.graph import Call, is_dense
 from gradguard.replay.plan import Observer, Plan
-from gradguard.replay.replay import ReplayError
+from gradguard.replay.replay import Replay, ReplayError
 from gradguard.tensors import real_entries, tensors_in
-from gradguard.verdict.case import Case
 
 
-def linearity_faults(backward: Callable[[float], list[Tensor]], tolerance: float) -> list[str]:
+def linearity_faults(backward: Callable[[float], list[Tensor]], tolerance: float = 0.0) -> list[str]:
     """Any backward is a linear function of the upstream gradient. ``backward(k)`` runs one on ``k`` times that."""
 
     def differ(first: list[Tensor], second: list[Tensor]) -> bool:
-        return any((a - b).norm() > tolerance * (a.norm() + b.norm()) for a, b in zip(first, second, strict=True))
+        return any(
+            (a - b).norm() > max(tolerance, AGREEMENT) * (a.norm() + b.norm())
+            for a, b in zip(first, second, strict=True)
+        )
 
     once, again, zero = backward(1), backward(1), backward(0)
     if differ(once, again):
         return ["gives two different answers when it runs twice"]
     faults = ["returns something for a zero upstream gradient"] if any(bool(t.abs().sum() > 0) for t in zero) else []
-    if any(differ([k * t for t in once], backward(k)) for k in (-2, 1024)):
+    if any(differ([k * t for t in once], backward(k)) for k in (-2, DRIFT * MARGIN)):
         faults.append("does not scale with the upstream gradient")
     return faults
 
@@ -59,10 +62,10 @@ class _Interrogation(Observer):
         raise Abort("seen enough")
 
 
-def interrogate(case: Case, calls: list[Call], call: Call) -> list[str]:
+def interrogate(replay: Replay, calls: list[Call], call: Call) -> list[str]:
     earlier = calls[: next(i for i, other in enumerate(calls) if other is call)]
     turn = sum(other.function.__name__ == call.function.__name__ for other in earlier)
-    observer = _Interrogation(call.function, turn, max(1e-4, 4 * case.replay.recording.epsilon))
+    observer = _Interrogation(call.function, turn, MARGIN * replay.recording.epsilon)
     with suppress(ReplayError):
-        case.replay.run_unrecorded(Plan(keep_graph=True, observer=observer))
+        replay.run_unrecorded(Plan(keep_graph=True, observer=observer))
     return [f"{call.site.operation} {fault}." for fault in observer.faults]

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
+from gradguard.decide.reporting import Diagnosis
 from gradguard.diagnosis.culprits import Blame
-from gradguard.probes.graph import Edge, Graph, parameter_of
+from gradguard.methods.graph import Edge, Graph, parameter_of
 from gradguard.replay.plan import Plan
 from gradguard.replay.replay import Replay
+from gradguard.report import Workings
 from gradguard.step.capture import Gradients
 from gradguard.tensors import real_entries, to_floats
 
@@ -36,7 +38,14 @@ def nonfinite_names(gradients: Gradients) -> list[str]:
     return [] if isfinite(abs(total)) else [name for name, gradient in present.items() if not is_finite(gradient)]
 
 
-def blame_nonfinite(replay: Replay, names: Collection[str]) -> Blame:
+def diagnose_nonfinite(replay: Replay | None, names: Collection[str], total: int) -> Diagnosis:
+    blame = _first_to_spoil(replay, names) if replay else Blame()
+    workings = Workings(sampled=total, headline="backprop gives a gradient that is not finite", measured=False)
+    symptom = "NaN or infinity, though the loss is finite"
+    return Diagnosis(symptom, list(blame.culprits), blame.candidates, workings=workings)
+
+
+def _first_to_spoil(replay: Replay, names: Collection[str]) -> Blame:
     """Follow bad values upstream from the parameters, so that those which a mask stops are not blamed."""
     graph, blame = Graph(), Blame()
     try:

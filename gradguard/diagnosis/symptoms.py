@@ -1,24 +1,21 @@
 """What the numbers show about a wrong gradient."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from gradguard.probes.directions import Direction, EntryPart
-from gradguard.probes.gaps import Gap
-from gradguard.probes.profile import Profile
+from gradguard.decide.findings import Finding
+from gradguard.measurement import Gap, Probe
+from gradguard.methods.bench import Bench
+from gradguard.methods.directions import Direction, EntryPart
+from gradguard.methods.profile import Profile
+from gradguard.methods.readers import SlopeReader, Stencil
+from gradguard.methods.steps import scaling_for
 from gradguard.tensors import real_entries
-from gradguard.verdict.case import Case, Findings
 
 ENTRIES_PLOTTED, ENTRIES_WIGGLED = 300, 16
-
-
-@dataclass(frozen=True)
-class Symptom:
-    text: str
-    entries: tuple[tuple[float, float], ...] = ()
 
 
 def kind_of(gap: Gap, *, missing: bool = False, extent: str | None = None) -> str:
@@ -60,10 +57,12 @@ def extent_of(gradient: Tensor, truth: Tensor, noise: float) -> str | None:
     return None
 
 
-def symptom_of(case: Case, findings: Findings, name: str) -> Symptom:
-    gap, gradient = findings.broken[name], findings.subject.get(name)
-    truth = findings.truth[name] if findings.truth else None
-    extent, entries = None, []
+def symptom_of(bench: Bench, name: str, proof: Finding) -> tuple[str, tuple[tuple[float, float], ...]]:
+    """The words, and (backprop, true) for some entries."""
+    gap, reference = proof.gap, proof.reference
+    sides = bench.compared.get((proof.link, replace(reference, nudged=False))) if proof.probe is Probe.EXACT else None
+    gradient = (sides[0] if sides else bench.profile(proof.link, reference).gradients)[name]
+    truth, extent, entries = sides[1][name] if sides else None, None, []
     if truth is not None:
         g, n = real_entries(torch.zeros_like(truth) if gradient is None else gradient), real_entries(truth)
         chosen = (
@@ -71,16 +70,14 @@ def symptom_of(case: Case, findings: Findings, name: str) -> Symptom:
         )
         entries = list(zip(g[chosen].tolist(), n[chosen].tolist(), strict=True))
         extent = None if gradient is None else extent_of(gradient, truth, gap.error)
-    elif gradient is not None and findings.gauge and findings.gauge.wide and case.replay.peers.size == 1:
-        entries = _wiggle_entries(case, findings, name, gradient)
+    elif gradient is not None and not sides and bench.replay.peers.size == 1 and bench.quickest_reader(reference).wide:
+        entries = _wiggle_entries(bench.quickest_reader(reference), name, gradient)
         typical = gap.size / len(real_entries(gradient).nonzero()) ** 0.5 if gap.backprop else 0.0
         right = sum(abs(g - n) < 0.01 * typical for g, n in entries)
         if len(entries) == ENTRIES_WIGGLED and right >= len(entries) / 4:
             extent = f"wrong only in some entries: {right} of the {len(entries)} that were wiggled are right"
-    scale = case.backprop.scale
-    return Symptom(
-        kind_of(gap, missing=gradient is None, extent=extent), tuple((g / scale, n / scale) for g, n in entries)
-    )
+    scale = bench.backprop.scale
+    return kind_of(gap, missing=gradient is None, extent=extent), tuple((g / scale, n / scale) for g, n in entries)
 
 
 def _some_entries(weights: Tensor, count: int) -> list[int]:
@@ -88,12 +85,13 @@ def _some_entries(weights: Tensor, count: int) -> list[int]:
     return list(active[random.Random(0).sample(range(len(active)), min(count, len(active)))].tolist())
 
 
-def _wiggle_entries(case: Case, findings: Findings, name: str, gradient: Tensor) -> list[tuple[float, float]]:
-    gauge, entries = findings.gauge, real_entries(gradient)
-    assert gauge is not None
-    profile = Profile(case.replay, {name: gradient})
-    step = profile.scaling([name], 100 * gauge.change(profile, [name]), gauge.cap).steps[name]
+def _wiggle_entries(reader: SlopeReader, name: str, gradient: Tensor) -> list[tuple[float, float]]:
+    entries = real_entries(gradient)
+    step = scaling_for(reader, Profile(reader.replay, {name: gradient}), [name], setting=1).steps[name]
     return [
-        (float(entries[index]), float(gauge.read(Direction({name: EntryPart(index, step)}), 1).slope / step))
+        (
+            float(entries[index]),
+            float(reader.read(Direction({name: EntryPart(index, step)}), Stencil.ONE_SIDED).slope / step),
+        )
         for index in _some_entries(entries, ENTRIES_WIGGLED)
     ]

@@ -1,5 +1,7 @@
 """Call the user's alerts without letting any of them hide a failure or hold up training."""
 
+import asyncio
+import inspect
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +20,8 @@ def send_alerts(alerts: Sequence[Alert], report: Report) -> list[str]:
 
     def deliver(alert: Alert) -> None:
         try:
-            alert(report)
+            if inspect.isawaitable(result := alert(report)):
+                asyncio.run(asyncio.wait_for(result, None))
         except BaseException as error:
             problems.append(f"the alert {_name(alert)} raised {type(error).__name__}: {error}")
 

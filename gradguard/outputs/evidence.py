@@ -3,13 +3,13 @@
 import itertools
 import json
 import os
-import shutil
-import tempfile
+import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import fsspec
 import torch
 from torch import Tensor
 
@@ -19,7 +19,7 @@ from gradguard.outputs.plain import as_json
 from gradguard.report import Report
 from gradguard.step.generators import GlobalGenerators
 from gradguard.step.step import Start
-from gradguard.tensors import is_plain
+from gradguard.tensors import is_plain, named_tensors
 
 FORMAT_VERSION = 1
 LARGEST_FROZEN_BASE = 64 << 20
@@ -34,39 +34,67 @@ class Evidence:
     generators: GlobalGenerators
 
 
+class Folder(NamedTuple):
+    """On a disk, or at any address that fsspec opens."""
+
+    system: Any
+    path: str
+
+    @classmethod
+    def at(cls, address: str | os.PathLike[str]) -> "Folder":
+        try:
+            return cls(*fsspec.url_to_fs(os.fspath(address) or "."))
+        except (ImportError, ValueError) as error:
+            raise ValueError(f"evidence: the address {address} cannot be opened ({error})") from error
+
+    @property
+    def is_local(self) -> bool:
+        return "file" in self.system.protocol
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.system, f"{self.path.rstrip('/')}/{name}")
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else str(self.system.unstrip_protocol(self.path))
+
+    def open(self, mode: str) -> Any:
+        return self.system.open(self.path, mode)
+
+
 def write_evidence(
-    parent: Path, name: str, report: Report, start: Start, arguments: Any, setup: Mapping[str, Any]
-) -> Path:
+    parent: Folder, name: str, report: Report, start: Start, arguments: Any, setup: Mapping[str, Any]
+) -> str:
     """The folder appears whole or not at all, and never replaces an earlier one."""
-    parent.mkdir(parents=True, exist_ok=True)
-    names = itertools.chain([name], (f"{name}.{copy}" for copy in itertools.count(1)))
-    folder = next(parent / candidate for candidate in names if not (parent / candidate).exists())
-    scratch = Path(tempfile.mkdtemp(prefix=".writing-", dir=parent))
+    system, names = parent.system, itertools.chain([name], (f"{name}.{copy}" for copy in itertools.count(1)))
+    scratch = parent / f".writing-{uuid.uuid4().hex}"
+    system.makedirs(scratch.path, exist_ok=True)
     try:
+        folder = next(parent / candidate for candidate in names if not system.exists((parent / candidate).path))
         state, left_out = _state_before(start, arguments)
-        torch.save(state, scratch / "state.pt")
+        with (scratch / "state.pt").open("wb") as file:
+            torch.save(state, file.path if parent.is_local else file)
         header = {
             "format_version": FORMAT_VERSION,
             "report": as_json(replace(report, evidence=str(folder))),
             "message": str(report),
             "setup": {**setup, "torch": str(torch.__version__), "left_out": left_out},
         }
-        (scratch / "report.json").write_text(json.dumps(header, indent=1, allow_nan=False), encoding="utf-8")
-        scratch.chmod(parent.stat().st_mode)
-        os.rename(scratch, folder)
+        system.pipe_file((scratch / "report.json").path, json.dumps(header, indent=1, allow_nan=False).encode())
+        system.mv(scratch.path, folder.path, recursive=True)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    return folder
+        with suppress(OSError):
+            system.rm(scratch.path, recursive=True)
+    return str(folder)
 
 
 def _state_before(start: Start, arguments: Any) -> tuple[dict[str, Any], list[str]]:
-    parameters = dict(start.root.named_parameters())
+    parameters = {name: p for name, p in start.root.named_parameters() if not torch.nn.parameter.is_lazy(p)}
     with start.rewinding(parameters.values()) as rewinder:
         frozen = [n for n, p in parameters.items() if not (p.requires_grad or rewinder.required_grad(p))]
         left_out = frozen if sum(parameters[name].nbytes for name in frozen) > LARGEST_FROZEN_BASE else []
         rewinder.rewind()
         weights, root = {}, rewinder.view.see(start.root)
-        for name, tensor in [*parameters.items(), *root.named_buffers()]:
+        for name, tensor in (named_tensors(root) | parameters).items():
             values = rewinder.earlier_values.get(id(tensor), _torch.local_part(tensor))
             if name not in left_out and is_plain(values):
                 weights[name] = values.detach().to("cpu", copy=name not in parameters)
@@ -77,12 +105,12 @@ def _state_before(start: Start, arguments: Any) -> tuple[dict[str, Any], list[st
         }, left_out
 
 
-def read_evidence(folder: str | os.PathLike[str]) -> Evidence:
-    folder = Path(folder)
-    if not folder.is_dir():
+def read_evidence(address: str | os.PathLike[str]) -> Evidence:
+    folder = Folder.at(address)
+    if not folder.system.isdir(folder.path):
         raise FileNotFoundError(f"there is no evidence folder at {folder}")
     try:
-        header = json.loads((folder / "report.json").read_text(encoding="utf-8-sig"))
+        header = json.loads(folder.system.cat_file((folder / "report.json").path))
         version = int(header["format_version"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(
@@ -94,7 +122,8 @@ def read_evidence(folder: str | os.PathLike[str]) -> Evidence:
             "gradguard reads. Upgrade gradguard."
         )
     try:
-        state = torch.load(folder / "state.pt", map_location="cpu", weights_only=True)
+        with (folder / "state.pt").open("rb") as file:
+            state = torch.load(file, map_location="cpu", weights_only=True)
         generators = GlobalGenerators.from_plain(decode(state["generators"]))
         return Evidence(header["report"], header["setup"], decode(state["arguments"]), state["weights"], generators)
     except Exception as error:  # a damaged archive raises many kinds

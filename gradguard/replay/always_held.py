@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.replay.branches import (
-    CONSTANT,
-    Rule,
-)
+from gradguard.constants import HUGE
+from gradguard.replay.branches import CONSTANT, Rule
 
 
 def _embedding_rows(
@@ -26,10 +24,6 @@ def _embedding(
     if by_frequency:
         found = rows + (found - rows) / ids.flatten().bincount()[ids].unsqueeze(-1)
     return torch.where((ids == padding).unsqueeze(-1), rows, found)
-
-
-HUGE = 1e8
-"""An additive mask of this size swallows what it is added to."""
 
 
 def _swallowed(result: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor] | None:

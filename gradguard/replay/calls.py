@@ -11,9 +11,9 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradguard import _torch
 from gradguard.replay.context import Context
-from gradguard.replay.cuts import Cuts
-from gradguard.replay.islands import Bridge
+from gradguard.replay.cuts import Cuts, writes_first_argument
 from gradguard.replay.kernels import forward_alone, run_kernel
+from gradguard.replay.native_kernels import Bridge
 from gradguard.replay.plan import Run
 from gradguard.replay.promotion import FROM_NUMBERS, NEEDS_GRAD, Promotion
 from gradguard.replay.shards import GatherShards
@@ -43,6 +43,7 @@ _UNSEEN_READS = frozenset(
     [*_RAW_MEMORY, *FROM_NUMBERS, torch.asarray, *_methods("new apply_ map_ map2_ storage __deepcopy__ __reduce_ex__")]
 )
 _DTYPE, SET_DATA = Tensor.dtype.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_FLAG_SETTERS = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
 def hook_site(context: Context, hook: Any) -> Site:
@@ -58,7 +59,7 @@ class CallMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         context, kwargs = self._context, kwargs or {}
-        if context.in_island:
+        if context.in_native_kernel:
             return func(*args, **kwargs)
         if func in _METADATA and args:
             return func(context.standins.peek(args[0]), *args[1:], **kwargs)
@@ -67,12 +68,15 @@ class CallMode(TorchFunctionMode):
         if func is _torch.SET_GRAD_ENABLED:
             self._cuts.grad_mode_changes(args[0])
             return func(*args)
-        if context.carrier is not None and func in _UNSEEN_READS:
-            context.carrier.expose(map(context.standins.redirect, tensors_in((args, kwargs))))
+        if context.propagator is not None and func in _UNSEEN_READS:
+            context.propagator.expose(map(context.standins.redirect, tensors_in((args, kwargs))))
         if not context.kernels and not torch.is_grad_enabled() and _torch.inside_function_forward():
             context.recording.missed_function |= not context.in_backward
             return func(*map_tensors(context.standins.redirect, args), **kwargs)  # no cut, and no call of its own
         self._take_note(func, args)
+        context.call_has_grad = torch.is_grad_enabled()
+        if func in _FLAG_SETTERS:
+            context.standins.pin(args[0])
         run = self._set_data if func == SET_DATA else self._promotion.runner(func, args, kwargs)
         if func is F.scaled_dot_product_attention:
             run = partial(run_kernel, context, func, run)
@@ -98,7 +102,7 @@ class CallMode(TorchFunctionMode):
 
     def function(self, cls: Any, apply: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A custom ``Function`` is being applied."""
-        if self._context.in_island or cls is Bridge or _torch.inside_functorch():
+        if self._context.in_native_kernel or cls is Bridge or _torch.inside_functorch():
             return apply(*args, **kwargs)
         if cls is CheckpointFunction:
             recomputes = self.recomputes()
@@ -125,6 +129,8 @@ class CallMode(TorchFunctionMode):
         args = map_tensors(redirect, args)
         if kwargs:
             kwargs = map_tensors(redirect, kwargs)
+        if self._context.standins.any_frozen and function not in _FLAG_SETTERS and not writes_first_argument(function):
+            args, kwargs = map_tensors(self._context.standins.unless_frozen, (args, kwargs))
         if self._cuts.active:
             run = partial(self._through_cuts, function, run)
         observer = self._plan.observer
@@ -140,6 +146,8 @@ class CallMode(TorchFunctionMode):
         return GatherShards.apply(standin, len(tensor)) if _torch.is_sharded(tensor) else standin
 
     def _set_data(self, tensor: Tensor, values: Tensor) -> None:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError("the model has lazy parameters. Run one forward pass first.")
         if source_of(tensor) and tensor.shape == values.shape:
             tensor.data.copy_(values.detach())  # an ordinary write, which the operator mode knows how to repeat
             return

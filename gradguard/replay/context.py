@@ -5,10 +5,10 @@ from dataclasses import InitVar, dataclass, field, replace
 from typing import Any
 
 from gradguard import _torch
-from gradguard.replay.carry.carrier import Carrier
 from gradguard.replay.headroom import Headroom
 from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Plan
+from gradguard.replay.propagation.propagator import Propagator
 from gradguard.replay.recording import KernelCall, Recording
 from gradguard.replay.sites import Locator
 from gradguard.replay.sources import Source
@@ -38,21 +38,23 @@ class Context:
     kernels: list[KernelCall] = field(default_factory=list)
     """The custom ``Function`` calls that are running, outermost first."""
     last_kernel: KernelCall | None = None
-    in_island: bool = False
+    in_native_kernel: bool = False
     in_backward: bool = False
+    call_has_grad: bool = False
+    """Whether autograd was on when the running PyTorch function was called."""
     reentered: bool = False
     """A reentrant checkpoint is in the graph."""
     rounded_away: set[int] = field(default_factory=set)
     """Numbers of the nodes that round a change away and pass its gradient on: huge masks, and casts to 8 bits."""
     escaped: bool = False
     """A real parameter reached an operator: some code is invisible to function modes."""
-    island_epsilon: float = 0.0
-    """The rounding of the coarsest kernel that ran in its own dtype."""
+    kernel_epsilons: list[float] = field(default_factory=list)
+    """The rounding of each kernel that ran in its own dtype."""
 
     def __post_init__(self, sources: Iterable[Source]) -> None:
         plan, self.journal, self.headroom = self.plan, Journal(), Headroom()
-        self.carrier = Carrier(plan.shift, self.journal) if plan.carried and plan.shift else None
-        self.standins = StandIns(sources, replace(plan, shift=self.carrier or plan.shift), self.headroom)
+        self.propagator = Propagator(plan.shift, self.journal) if plan.propagated and plan.shift else None
+        self.standins = StandIns(sources, replace(plan, shift=self.propagator or plan.shift), self.headroom)
         self.devices = self.step.start.devices
 
     @property
@@ -69,6 +71,7 @@ class Context:
             for kernel in self.kernels:
                 kernel.opaque |= opaque
                 kernel.branches += branches
+                self.recording.kernel_branches = max(self.recording.kernel_branches, kernel.branches)
                 kernel.communicates |= communicates
 
     def note_draw(self) -> None:

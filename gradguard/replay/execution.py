@@ -11,6 +11,7 @@ from gradguard.replay.calls import CallMode
 from gradguard.replay.context import Context
 from gradguard.replay.operators import OperatorMode
 from gradguard.replay.sites import MODULE_HOOK
+from gradguard.replay.standins import name_of
 
 
 def _not_kept(saved: None) -> Tensor:
@@ -43,8 +44,8 @@ def execute_watched(context: Context) -> Tensor:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_kept))
         stack.enter_context(_torch.intercepting_functions(calls.function, context.aliases))
         stack.enter_context(_torch.intercepting_checkpoints(calls.recomputes))
-        if context.carrier is not None:
-            stack.enter_context(context.carrier)
+        if context.propagator is not None:
+            stack.enter_context(context.propagator)
         stack.enter_context(OperatorMode(context))
         precision: AbstractContextManager[Any] = context.step.precision() if plan.dtype is None else nullcontext()
         with precision, calls:
@@ -56,13 +57,13 @@ def execute_watched(context: Context) -> Tensor:
 
 
 def _backward(context: Context, calls: CallMode, loss: Tensor) -> None:
-    leaves = context.standins.leaves()
-    for leaf in leaves:
+    for leaf in context.standins.leaves():
         leaf.grad = None
+    leaves = [leaf for leaf in context.standins.leaves() if name_of(leaf) in (context.plan.wanted or ())]
     if not (loss.requires_grad and leaves):
         return
     with _torch.unobserved():
-        cotangent = torch.full_like(loss, context.scale)
+        cotangent = torch.full_like(loss, context.scale * context.plan.cotangent)
         if context.plan.observer is not None:
             context.plan.observer.before_backward(loss)
     context.in_backward = True

@@ -26,9 +26,9 @@ class Journal:
 
     def before_write(self, target: Tensor, operator: str = "", args: tuple[Any, ...] = ()) -> None:
         if not is_plain(target):
-            return self._before_unusual_write(target)
-        if storage_address(target) in self.fresh:
-            return None
+            self._before_unusual_write(target)
+        if not is_plain(target) or storage_address(target) in self.fresh:
+            return
         self.written += [] if operator == "numpy" else [target]
         data = target.data
         self._undo.append(partial(_torch.set_version, target, _torch.version(target)))

@@ -8,7 +8,7 @@ import torch
 from gradguard import _torch
 from gradguard.errors import is_out_of_memory
 from gradguard.replay.context import Context
-from gradguard.replay.islands import Island
+from gradguard.replay.native_kernels import NativeKernel
 from gradguard.replay.plan import Run
 from gradguard.replay.recording import KernelCall
 from gradguard.replay.shards import GatherShards
@@ -48,18 +48,18 @@ def run_kernel(context: Context, function: Any, run: Run, /, *args: Any, **kwarg
     if context.native.recording and kernel.autocast and (cast := _cast_by_custom_fwd(function)):
         kernel.dtypes = [cast if dtype in EPSILON and dtype.is_floating_point else dtype for dtype in kernel.dtypes]
     ours = function in (_torch.ModuleHookFunction, GatherShards) or kernel.communicates
-    can_be_island = not ours and any(dtype in widening(context.plan.dtype) for dtype in kernel.dtypes)
+    can_run_natively = not ours and any(dtype in widening(context.plan.dtype) for dtype in kernel.dtypes)
     context.kernels.append(kernel)
     try:
-        if can_be_island and (kernel.opaque or context.plan.all_islands):
-            return Island(context, kernel, run, (args, kwargs))()
+        if can_run_natively and (kernel.opaque or context.plan.native_kernels):
+            return NativeKernel(context, kernel, run, (args, kwargs))()
         try:
             return run(*args, **kwargs)
         except Exception as error:
-            if not can_be_island or is_out_of_memory(error):
+            if not can_run_natively or is_out_of_memory(error):
                 raise
         kernel.opaque = True
-        return Island(context, kernel, run, (args, kwargs))()
+        return NativeKernel(context, kernel, run, (args, kwargs))()
     finally:
         context.last_kernel = context.kernels.pop()
 

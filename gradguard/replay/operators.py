@@ -27,9 +27,9 @@ class OperatorMode(_torch.DispatchMode):
         self._rounding = None if seed is None else Imitation(context.recording.formats, seed, finely=finely)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        traits, carrier = traits_of(func), self._context.carrier
-        if carrier is not None and not traits.is_view and _torch.bypassed_function_modes():
-            carrier.give_up()  # an extension is at work, and may read memory unseen
+        traits, propagator = traits_of(func), self._context.propagator
+        if propagator is not None and not traits.is_view and _torch.bypassed_function_modes():
+            propagator.give_up()  # an extension is at work, and may read memory unseen
         if self._cursor.recording:
             self._context.recording.attended += traits.needs_attention or "dtype" in (kwargs or ())
         with _torch.without_function_modes():
@@ -42,7 +42,12 @@ class OperatorMode(_torch.DispatchMode):
     def _view(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = self._context
         context.escaped |= id(args[0]) in context.standins.sources
-        if len(args) > 1 and isinstance(args[1], torch.dtype) and args[0].dtype in EPSILON and not context.in_island:
+        if (
+            len(args) > 1
+            and isinstance(args[1], torch.dtype)
+            and args[0].dtype in EPSILON
+            and not context.in_native_kernel
+        ):
             return self._hold(CONSTANT, func, traits, args, kwargs)  # the bits of a float
         return func(*args, **kwargs)
 
@@ -60,7 +65,7 @@ class OperatorMode(_torch.DispatchMode):
         for statistic in traits.statistics(args):
             context.journal.before_write(statistic)
         asked = kwargs.get("dtype")
-        promoting = bool(self._wider) and not context.in_island
+        promoting = bool(self._wider) and not context.in_native_kernel
         if promoting and traits.name in FRUGAL_KERNELS and not self._rounding:
             result = FRUGAL_KERNELS[traits.name](self._wider, *args)
             if result is not None:
@@ -74,7 +79,7 @@ class OperatorMode(_torch.DispatchMode):
         result = self._run(func, traits, args, kwargs)
         if promoting:
             result = self._widen(result)
-        if self._rounding and traits.touches_values and not context.in_island:
+        if self._rounding and traits.touches_values and not context.in_native_kernel:
             result = self._rounding.results(traits.name, result, asked)
         for out in (result,) if isinstance(result, Tensor) else tensors_in(result):
             if traits.name != "lift_fresh" or out is not args[0]:  # which may share a NumPy array's memory
@@ -93,11 +98,19 @@ class OperatorMode(_torch.DispatchMode):
             context.journal.before_write(target, traits.name, args)
         if self._cursor.recording and traits.name.startswith("_foreach"):  # these count their writes further down
             torch.autograd.graph.increment_version(targets)
-        if context.in_island or not targets:
+        if context.in_native_kernel or not targets:
             return func(*args, **kwargs)
         target = targets[0]
         if traits.touches_values and all(storage_address(t) in context.standins.by_storage for t in targets):
-            return self._write_parameters(func, traits, targets, args, kwargs)
+            sources = [context.standins.by_storage[storage_address(target)] for target in targets]
+            for source in sources if self._cursor.recording else ():
+                source.written = True
+                context.recording.altered_by_design.add(str(source.name))
+            return self._repeat_change((sources[0].name, traits.name), func, targets, args, kwargs)
+        if traits.touches_values and target.requires_grad and self._is_pytorchs_own_no_grad():
+            context.recording.needs_grad = True
+            context.recording.attended += self._cursor.recording
+            return self._repeat_change((None, traits.name), func, targets, args, kwargs)
         if self._wider and target.dtype in EPSILON and traits.name != "copy_":
             kept = {id(tensor) for tensor in targets}
             args, kwargs = map_tensors(lambda t: t if id(t) in kept else _like(t, target), (args, kwargs))
@@ -109,14 +122,15 @@ class OperatorMode(_torch.DispatchMode):
             target.copy_(self._rounding.results(traits.name, target))
         return result
 
-    def _write_parameters(self, func: Any, traits: Traits, targets: list[Tensor], args: Any, kwargs: Any) -> Any:
-        """The step rewrites weights. Repeat the change itself, so that a shift moves the value that is consumed."""
-        sources = [self._context.standins.by_storage[storage_address(target)] for target in targets]
-        key = ("rewrite", sources[0].name, traits.name)
+    def _is_pytorchs_own_no_grad(self) -> bool:
+        """As in ``gaussian_nll_loss``, which clamps the variance and lets its gradient through by design."""
+        context = self._context
+        inside_a_call = context.call_has_grad and not _torch.bypassed_function_modes()
+        return inside_a_call and not (torch.is_grad_enabled() or context.kernels or context.in_backward)
+
+    def _repeat_change(self, key: Any, func: Any, targets: list[Tensor], args: Any, kwargs: Any) -> Any:
+        """Autograd ignores this write. Repeat the change itself, so that a shift moves the value that is consumed."""
         if self._cursor.recording:
-            for source in sources:
-                source.written = True
-                self._context.recording.altered_by_design.add(str(source.name))
             before, result = [target.clone() for target in targets], func(*args, **kwargs)
             self._cursor.put(key, (before, [target.clone() for target in targets], result is None))
             return result
@@ -130,7 +144,7 @@ class OperatorMode(_torch.DispatchMode):
 
     def _run(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = self._context
-        if context.in_island:
+        if context.in_native_kernel:
             return func(*args, **kwargs)
         rule = traits.rule
         if traits.name == "_to_copy" and kwargs.get("dtype", args[0].dtype) not in EPSILON:

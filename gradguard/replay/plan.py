@@ -1,6 +1,6 @@
 """How one replay is to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,6 +13,10 @@ Run = Callable[..., Any]
 
 
 class Shift(Protocol):
+    @property
+    def stride(self) -> float:
+        """Scales the local steps of native-dtype kernels, so that two readings along one direction err differently."""
+
     def apply(self, name: str, values: Tensor, gain: float = 1.0) -> None:
         """Move a fresh copy of the parameter ``name``, in place, by ``gain`` times this shift."""
 
@@ -34,12 +38,14 @@ class Plan:
     dtype: torch.dtype | None = None
     """What everything coarser is promoted to. None keeps the dtypes of the real step."""
     shift: Shift | None = None
-    carried: bool = False
+    propagated: bool = False
     """Leave the values as they are, and carry the difference that ``shift`` makes beside them."""
-    stride: float = 1.0
-    """Scales the local steps that islands take, so that two readings along one direction err differently."""
     grad: bool = True
     backward: bool = False
+    cotangent: float = 1.0
+    """A factor on the real step's."""
+    wanted: Collection[str] | None = None
+    """The parameters whose gradients the backward pass computes. None means all that are sampled."""
     keep_graph: bool = False
     """Keep saved tensors, for steps that call autograd themselves."""
     resident: bool = True
@@ -48,7 +54,7 @@ class Plan:
     """Calls that the recording found plain bypass the operator mode."""
     held: frozenset[Site] = frozenset()
     """Cuts whose values stay as they were at the unshifted parameters."""
-    all_islands: bool = False
+    native_kernels: bool = False
     """Run every custom ``Function`` and fused attention in its own dtype, and not only the opaque ones."""
     repaired: frozenset[Site] = frozenset()
     """Custom backwards and hooks to leave out, so that autograd differentiates the forward itself."""

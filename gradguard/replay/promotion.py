@@ -11,7 +11,7 @@ from gradguard import _torch
 from gradguard.errors import is_out_of_memory
 from gradguard.replay.context import Context
 from gradguard.replay.cuts import writes_first_argument
-from gradguard.replay.islands import Island
+from gradguard.replay.native_kernels import NativeKernel
 from gradguard.replay.plan import Run
 from gradguard.replay.recording import KernelCall
 from gradguard.step.generators import GlobalGenerators
@@ -65,14 +65,14 @@ class Promotion:
             for dtype in dict.fromkeys((torch.float32, self._context.recording.formats.coarsest)):
                 if isinstance(dtype, torch.dtype) and dtype in self._wider:
                     with suppress(RuntimeError):
-                        return self._as_island(func, dtype, args, kwargs)
+                        return self._natively(func, dtype, args, kwargs)
         raise refusal
 
-    def _as_island(self, func: Run, dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _natively(self, func: Run, dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dtypes = [dtype if t.dtype in EPSILON and not t.is_complex() else t.dtype for t in tensors_in((args, kwargs))]
         with _torch.unobserved():
             kernel = KernelCall(func.__name__, dtypes, None, GlobalGenerators(self._context.devices, host=False))
-        return Island(self._context, kernel, func, (args, kwargs))()
+        return NativeKernel(self._context, kernel, func, (args, kwargs))()
 
     def _is_idle_cast(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """A float32 step casts to float32 for nothing. In a wider replay that would copy the tensor."""

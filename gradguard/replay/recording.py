@@ -15,6 +15,8 @@ from gradguard.step.generators import GlobalGenerators
 
 CONVOLUTION_WEIGHT = 10
 """Float64 has fast matrix products, and no fast convolution."""
+DISPATCH, FEW_OPERATORS = 1_000_000, 200
+"""Propagating one operator takes the interpreter about as long as this many multiplications take in float64."""
 
 
 @dataclass
@@ -84,6 +86,8 @@ class Recording:
     needs_grad: bool = False
     communicates: bool = False
     has_kernels: bool = False
+    kernel_branches: int = 0
+    """The most branches that one kernel takes."""
     missed_function: bool = False
     """A custom ``Function`` ran without being intercepted."""
     compiled: bool = False
@@ -93,6 +97,11 @@ class Recording:
     def runs_differently(self) -> bool:
         """Whether the real step ran in a way that replays do not: compiled, or with checkpoints."""
         return self.compiled or bool(self.checkpoints)
+
+    @property
+    def is_heavy(self) -> bool:
+        """A step of many tiny operators waits for the interpreter on any device, and gets float64 for nothing."""
+        return (self.operators - FEW_OPERATORS) * DISPATCH <= self.multiplications
 
     @property
     def epsilon(self) -> float:

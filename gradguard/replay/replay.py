@@ -2,18 +2,19 @@
 
 import random
 import sys
+import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from math import nan
+from math import inf, nan
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.errors import Abort, Inconclusive, is_out_of_memory
+from gradguard.errors import Abort, Trouble, is_out_of_memory
 from gradguard.progress import Progress
 from gradguard.replay.context import Context, running
 from gradguard.replay.cuts import drop_written_aliases
@@ -36,8 +37,6 @@ class ReplayError(Exception):
 
     def __init__(self, cause: BaseException) -> None:
         super().__init__(str(cause) if isinstance(cause, Abort) else f"{type(cause).__name__}: {cause}")
-        self.explained = isinstance(cause, Abort)
-        self.out_of_memory = is_out_of_memory(cause)
         self.cause = cause
 
 
@@ -45,15 +44,24 @@ class ReplayError(Exception):
 class Outcome:
     loss: float
     gradients: Gradients
-    island_epsilon: float
+    kernel_epsilon: float
     escaped: bool
     difference: float
     """What a carried shift does to the loss. NaN if it could not be carried that far."""
 
 
 class Replay:
-    def __init__(self, step: Step, rewinder: Rewinder, scale: float, seed: int, give_way: Callable[[], None]) -> None:
-        self.step, self.rewinder, self.scale, self._give_way = step, rewinder, scale, give_way
+    def __init__(
+        self,
+        step: Step,
+        rewinder: Rewinder,
+        names: Collection[str],
+        scale: float,
+        seed: int,
+        must_stop: Callable[[], Abort | None],
+    ) -> None:
+        self._wanted = dict.fromkeys(names)
+        self.step, self.rewinder, self.scale, self._must_stop = step, rewinder, scale, must_stop
         self.progress = Progress("a check")
         self.peers: Peers = step.peers
         self.locator = Locator({name: rewinder.view.see(module) for name, module in step.start.root.named_modules()})
@@ -82,7 +90,7 @@ class Replay:
         except ReplayError as error:
             if self.peers.any(self.rewinder.learn_from(error.cause)):
                 return self.record(plan)
-            if self.keep_graph or plan.backward or self.peers.any(error.out_of_memory):
+            if self.keep_graph or plan.backward:
                 raise
         self.keep_graph = True  # perhaps the step calls autograd itself
         return self._record(plan)
@@ -108,13 +116,13 @@ class Replay:
         return [state.tensor for state in states if storage_address(state.data) in addresses and not state.moved()]
 
     @contextmanager
-    def nudged(self) -> Iterator[None]:
-        """Replay at weights that differ from the real ones by about a hundred roundings of float32."""
+    def nudged(self, share: float) -> Iterator[None]:
+        """Replay at weights that differ from the real ones by about this share."""
         sources, recording = self.sources, self.recording
         generator = torch.Generator().manual_seed(self.next_seed())
 
         def nudge(values: Tensor) -> Tensor:
-            return values * (1 + 1e-5 * torch.randn(values.shape[-1:], generator=generator, device="cpu")).to(values)
+            return values * (1 + share * torch.randn(values.shape[-1:], generator=generator, device="cpu")).to(values)
 
         self.sources = [replace(source, values=nudge(source.values)) if source.name else source for source in sources]
         try:
@@ -134,9 +142,10 @@ class Replay:
         return self._attempt(plan, self.recording, Cursor(Tape(), recording=True), execute_compiled)
 
     def _attempt(self, plan: Plan, recording: Recording, base: Cursor, execute: Callable[[Context], Tensor]) -> Outcome:
-        self._give_way()
+        if self.peers.any((stop := self._must_stop()) is not None):
+            raise stop or Abort("another rank ran out of time, or was interrupted.", Trouble.TIME)
         self.progress()
-        plan = replace(plan, keep_graph=plan.keep_graph or self.keep_graph)
+        plan = replace(plan, keep_graph=plan.keep_graph or self.keep_graph, wanted=plan.wanted or self._wanted)
         native = Cursor(recording.tape, recording=recording is not self.recording)
         context = Context(
             plan,
@@ -151,14 +160,14 @@ class Replay:
             self.scale,
             self._aliases or (),
         )
-        standins, carrier = context.standins, context.carrier
+        standins, propagator = context.standins, context.propagator
         running.append(context)
         try:
             self.rewinder.rewind()
             prepare(context)
             result = execute(context).detach()
             loss = result.item()
-            difference = carrier.difference_in(result) if carrier else nan
+            difference = propagator.difference_in(result) if propagator else nan
             if native.recording:
                 recording.loss_epsilon = EPSILON.get(result.dtype, 1.0)
             self.peers.meet(Signal.REPLAY_DONE)
@@ -167,6 +176,8 @@ class Replay:
         except (Exception, Abort) as error:
             if not isinstance(error, PeerReplayFailed):
                 self.peers.meet(Signal.REPLAY_FAILED)
+            if self.peers.any(is_out_of_memory(error)):  # no other way of running it would fit either
+                raise error if is_out_of_memory(error) else PeerLeft("another rank ran out of memory.") from None
             raise ReplayError(error) from None
         finally:
             running.pop()
@@ -176,21 +187,26 @@ class Replay:
                 drop_written_aliases(recording.cuts)  # by their versions, which undoing resets
                 recording.written = [*self.recording.written, *context.journal.written]
             context.journal.undo()
-        gradients = standins.gradients(self.step.parameters) if plan.backward else {}
-        return Outcome(loss, gradients, context.island_epsilon, context.escaped, difference)
+        gradients = standins.gradients(plan.wanted or ()) if plan.backward else {}
+        return Outcome(loss, gradients, max(context.kernel_epsilons, default=0.0), context.escaped, difference)
 
 
 @contextmanager
-def replaying(step: Step, scale: float, seed: int) -> Iterator[Replay]:
+def replaying(step: Step, names: Collection[str], scale: float, seed: int, deadline: float = inf) -> Iterator[Replay]:
     """However the block ends, the state that the real step left is back before any signal handler runs."""
     if running:
-        raise Inconclusive(
-            "one check cannot run inside or beside another. Skip it while gradguard.is_checking() is true."
-        )
-    with deferring_signals() as give_way, warnings.catch_warnings(), _autocast_off(step.start.devices):
+        raise Abort("one check cannot run inside or beside another. Skip it while gradguard.is_checking() is true.")
+
+    def must_stop() -> Abort | None:
+        if is_interrupted():
+            return Interrupted()
+        late = time.monotonic() > deadline
+        return Abort("the check ran out of time. max_seconds sets its limit.", Trouble.TIME) if late else None
+
+    with deferring_signals() as is_interrupted, warnings.catch_warnings(), _autocast_off(step.start.devices):
         warnings.simplefilter("ignore")  # the real step has given its warnings
         with step.start.rewinding(step.parameters.values()) as rewinder:
-            yield Replay(step, rewinder, scale, seed, give_way)
+            yield Replay(step, rewinder, names, scale, seed, must_stop)
 
 
 @contextmanager

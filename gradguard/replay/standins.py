@@ -26,6 +26,7 @@ class StandIns:
         self._installed: list[tuple[Any, str, Tensor]] = []
         self.by_storage: dict[int, Source] = {}
         """The parameters whose stand-ins last for the whole replay."""
+        self.any_frozen = any(source.name and not source.requires_grad for source in self.sources.values())
 
     def install(self, modules: Iterable[nn.Module]) -> None:
         """Put stand-ins into the modules, for code that function modes cannot see."""
@@ -79,6 +80,20 @@ class StandIns:
         if source is None or source.written:
             return None
         return source.values.to(standin.dtype, copy=True)
+
+    def pin(self, tensor: Tensor) -> None:
+        """The step freezes or thaws this tensor, so its stand-in has to last."""
+        if (source := self.sources.get(id(tensor)) or source_of(tensor)) and source.name:
+            self.any_frozen = True
+            self._keep(source, self.leaf(source.tensor))
+
+    def unless_frozen(self, tensor: Tensor) -> Tensor:
+        """While a parameter is frozen it is a constant, which no shift moves."""
+        if source_of(tensor) is None or self._plan.shift is None:
+            return tensor
+        with _torch.unobserved():
+            constant = None if tensor.requires_grad else self.unshifted(tensor)
+        return tensor if constant is None else constant
 
     def advance(self, parameters: Iterable[Tensor]) -> None:
         """The step has reached an optimizer update that really happened: go on from today's weights."""

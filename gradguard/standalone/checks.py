@@ -8,17 +8,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from gradguard.allow import Allowances, AllowEntry
 from gradguard.arguments import listed, require_choice
-from gradguard.check import StepRaised, check
-from gradguard.errors import WAYS_OUT, Inconclusive
+from gradguard.check import Terms, check
+from gradguard.decide.hints import Hints
+from gradguard.decide.judge import Policy
+from gradguard.decide.reporting import WAYS_OUT, inconclusive
 from gradguard.replay.context import current
 from gradguard.report import Report
 from gradguard.standalone.function_step import FunctionStep, Parameters, as_step
 from gradguard.standalone.validation import require_callable, require_differentiable, require_scalar_loss
 from gradguard.step.step import Step
-from gradguard.verdict.allow import Allowances, AllowEntry
-from gradguard.verdict.case import Policy
-from gradguard.verdict.memory import Memory
 
 
 @torch.inference_mode(False)
@@ -38,20 +38,16 @@ def check_model(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but got a {type(model).__name__}")
     require_callable("loss_fn", loss_fn)
-    if any(map(nn.parameter.is_lazy, model.parameters())):
+    built = {name: p for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
+    parameters = {name: p for name, p in built.items() if p.requires_grad and p.numel()}
+    if not parameters and any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("the model has lazy parameters. Run one forward pass first.")
-    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad and p.numel()}
     if not parameters:
         raise ValueError("the model has no trainable parameter to check")
     for name, parameter in parameters.items():
         require_differentiable(name, parameter)
     step = as_step(model, lambda: require_scalar_loss("loss_fn", current().see(loss_fn)()), parameters, None, loss_fn)
-    report = _run(step, _policy(model, allow, cuts, exhaustive), "check_model")
-    if report.verdict == "pass" and not report.checked:
-        return Report(
-            "inconclusive", reason="no parameter affects the loss. Does loss_fn run this model's forward itself?"
-        )
-    return report
+    return _run(step, _terms(model, allow, cuts, exhaustive, needs_a_gradient=True), "check_model")
 
 
 @torch.inference_mode(False)
@@ -83,14 +79,11 @@ def check_function(
     if loss is None and targets is not None:
         raise ValueError("targets were given without a loss to use them")
     function = FunctionStep(fn, inputs, parameters)
-    policy = _policy(function.root, allow, cuts, exhaustive)
+    terms = _terms(function.root, allow, cuts, exhaustive)
     first = function.first_order if loss is None else partial(function.supplied_loss, loss, targets)
-    report = _run(function.step(first, (loss, targets)), policy, "check_function")
-    if report.verdict == "fail" and function.has_nan and "NaN" in report.reason:
-        return Report(
-            "inconclusive",
-            reason="the function's output is not finite for these inputs. Choose inputs inside its domain.",
-        )
+    report = _run(function.step(first, (loss, targets)), terms, "check_function")
+    if function.has_nan and not report._workings.measured:
+        return inconclusive("the function's output is not finite for these inputs. Choose inputs inside its domain.")
     if isinstance(fn, nn.Module) and parameters == () and any(p.requires_grad for p in fn.parameters()):
         report = report._with_note("The module's own parameters are checked only with parameters=.")
     if function.ignored:
@@ -101,7 +94,7 @@ def check_function(
     scale = torch.ones((), device=next(iter(function.tensors.values())).device, requires_grad=True)
     step = function.step(partial(function.second_order, first, scale), (loss, targets, scale))
     second = _run(
-        replace(step, parameters={**step.parameters, "the upstream gradient": scale}), policy, "check_function"
+        replace(step, parameters={**step.parameters, "the upstream gradient": scale}), terms, "check_function"
     )
     if second.verdict == "pass":
         worst = max(report, second, key=lambda either: either.distance)
@@ -114,21 +107,16 @@ def check_function(
     return replace(second, reason=f"in the second order, {second.reason}")
 
 
-def _policy(root: nn.Module, allow: Sequence[AllowEntry], cuts: str, exhaustive: bool) -> Policy:
+def _terms(
+    root: nn.Module, allow: Sequence[AllowEntry], cuts: str, exhaustive: bool, *, needs_a_gradient: bool = False
+) -> Terms:
     require_choice("cuts", cuts, ("warn", "fail"))
     allowances = Allowances(listed(allow))
     allowances.require_matches(root)
-    return Policy(allowances, cuts_fail=cuts == "fail", exhaustive=exhaustive)
+    policy = Policy(cuts_fail=cuts == "fail", needs_a_gradient=needs_a_gradient)
+    return Terms(policy, allowances, exhaustive=exhaustive, ways_out=WAYS_OUT, passes_errors_on=True)
 
 
-def _run(step: Step, policy: Policy, caller: str) -> Report:
-    try:
-        report = check(step, list(step.parameters), policy, Memory(), seed=0)
-    except StepRaised as error:
-        raise error.cause from None
-    except Inconclusive as error:
-        return Report(
-            "inconclusive",
-            reason=str(error).replace(WAYS_OUT, "Skip side effects while gradguard.is_checking() is true."),
-        )
+def _run(step: Step, terms: Terms, caller: str) -> Report:
+    report = check(step, list(step.parameters), terms, Hints(), seed=0)
     return replace(report, _workings=replace(report._workings, usage=f"{caller}(..., allow=[{{}}])"))

@@ -2,26 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from math import isfinite
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradguard.check import obstacle_from
+from gradguard.constants import COARSE_TARGET, DIRECTIONS
+from gradguard.decide.judge import Judgement, Policy, Status, judge
+from gradguard.decide.reporting import WAYS_OUT, Diagnosis, inconclusive, proof_of, report_on
 from gradguard.diagnosis.symptoms import kind_of
-from gradguard.probes.gaps import Gap, exact_gaps
+from gradguard.errors import Abort
+from gradguard.measurement import Gap, Link, Measurement, Probe, Question, Sample, Standard, Weight, malformed
+from gradguard.methods.gaps import exact_gaps
+from gradguard.replay.own_backward import run_as_written
 from gradguard.replay.plan import Plan
-from gradguard.replay.rehearsal import run_as_written
 from gradguard.replay.replay import Outcome, Replay, ReplayError, replaying
-from gradguard.report import Distance, Report, Workings
+from gradguard.report import Report, Workings
 from gradguard.standalone.function_step import FunctionStep
 from gradguard.standalone.validation import require_callable
 from gradguard.step.peers import Peers
 from gradguard.tensors import EPSILON, widest_dtype
-from gradguard.verdict.standards import TARGET_16_BIT
-
-MARGIN = 8
-"""Another order of operations may err this many times as much as the reference does."""
-ROUNDING_SAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -56,40 +58,55 @@ def compare(fn: Callable[..., Any], reference: Callable[..., Any], *inputs: Any)
     """
     require_callable("fn", fn)
     require_callable("reference", reference)
-    plain, tested = FunctionStep(reference, inputs), FunctionStep(fn, inputs)
-    with replaying(plain.step(plain.first_order), 1.0, seed=0) as replay:
-        native = _Results.of(plain, _record(replay))
-        try:
-            truth, noise = _reference_and_rounding(plain, replay, native)
-        except ReplayError as error:
-            return Report(
-                "inconclusive", reason=f"the reference does not run in float64, so its rounding is unknown ({error})."
-            )
-    tested.ignored, tested.weights = plain.ignored, plain.weights
-    with replaying(tested.step(tested.first_order), 1.0, seed=0) as replay:
-        results = _Results.of(tested, _record(replay))
+    try:
+        return _compare(FunctionStep(fn, inputs), FunctionStep(reference, inputs))
+    except (ReplayError, Abort) as error:
+        if isinstance(error, ReplayError) and isinstance(error.cause, Exception):
+            raise error.cause from None
+        return inconclusive(obstacle_from(error), WAYS_OUT)
 
+
+def _compare(tested: FunctionStep, plain: FunctionStep) -> Report:
+    with replaying(plain.step(plain.first_order), plain.tensors, 1.0, seed=0) as replay:
+        truth, rounding = _truth_and_rounding(plain, replay)
+    tested.ignored, tested.weights = plain.ignored, plain.weights
+    with replaying(tested.step(tested.first_order), tested.tensors, 1.0, seed=0) as replay:
+        results = _Results.of(tested, run_as_written(replay))
+
+    diagnosis = Diagnosis(workings=Workings(headline="the function disagrees with its reference", locates=False))
     shapes, expected = ([tuple(out.shape) for out in r.outputs.values()] for r in (results, truth))
     if shapes != expected:
-        reason = f"the forward differs: the outputs have shapes {shapes}, and the reference's have {expected}"
-        return Report("fail", distance=1.0, error_bar=0.0, reason=reason, _workings=_WORKINGS)
-    return _judge(results, results.gaps(truth), noise)
+        diagnosis.symptom = (
+            f"the forward differs: the outputs have shapes {shapes}, and the reference's have {expected}"
+        )
+        return report_on(judge(Sample(("outputs",)), [malformed(["outputs"])], Policy()), diagnosis)
+
+    gaps = results.gaps(truth)
+    # Another order of operations may err twice as much as the reference does.
+    gaps = {
+        name: replace(gap, true=gap.true * (gap.true > rounding[name]), error=2 * rounding[name])
+        for name, gap in gaps.items()
+    }
+    judgement = _judged({name: gaps[name] for name in results.outputs})
+    forward = judgement.verdict == "fail"
+    judgement = judgement if forward else _judged(gaps)
+    for name in sorted(judgement.named(Status.BROKEN), key=lambda name: proof_of(judgement, name).gap.distance)[-1:]:
+        finite = isfinite(gaps[name].size)
+        kind = kind_of(gaps[name], missing=results.gradients.get(name) is None) if finite else "not finite"
+        diagnosis.symptom = (
+            f"the forward differs in {name}" if forward else f"the outputs agree, and the backward differs: {kind}"
+        )
+    return report_on(judgement, diagnosis, WAYS_OUT)
 
 
-_WORKINGS = Workings(headline="the function disagrees with its reference", locates=False)
-
-
-def _record(replay: Replay) -> Outcome:
-    try:
-        return run_as_written(replay)
-    except ReplayError as error:
-        raise error.cause from None
-
-
-def _reference_and_rounding(plain: FunctionStep, replay: Replay, native: _Results) -> tuple[_Results, dict[str, float]]:
+def _truth_and_rounding(plain: FunctionStep, replay: Replay) -> tuple[_Results, dict[str, float]]:
+    native = _Results.of(plain, run_as_written(replay))
     plan = Plan(widest_dtype(replay.step.device), backward=True, free_branches=True)
-    truth = _Results.of(plain, replay.run(plan))
-    repeats = [_Results.of(plain, replay.run(replace(plan, rounding_seed=seed))) for seed in range(ROUNDING_SAMPLES)]
+    try:
+        truth = _Results.of(plain, replay.run(plan))
+        repeats = [_Results.of(plain, replay.run(replace(plan, rounding_seed=seed))) for seed in range(DIRECTIONS - 1)]
+    except ReplayError as error:
+        raise Abort(f"the reference does not run in float64, so its rounding is unknown ({error}).") from None
     found = [results.gaps(truth) for results in (native, *repeats)]
     digit = max(EPSILON[out.dtype] for out in native.outputs.values())
     return truth, {
@@ -97,41 +114,13 @@ def _reference_and_rounding(plain: FunctionStep, replay: Replay, native: _Result
     }
 
 
-def _judge(results: _Results, gaps: dict[str, Gap], noise: dict[str, float]) -> Report:
-    gaps = {name: replace(gap, error=noise[name]) for name, gap in gaps.items()}
-    wrong = {name: gap for name, gap in gaps.items() if not gap.size <= MARGIN * gap.error}
-    forward = {name: gap for name, gap in wrong.items() if name in results.outputs}
-    smallest = {name: MARGIN * gap.error / gap.true for name, gap in gaps.items() if gap.true > 3 * gap.error}
-    checked = [name for name in gaps if name in wrong or smallest.get(name, 1.0) <= TARGET_16_BIT]
-    if not wrong and len(checked) < len(smallest):
-        return Report(
-            "inconclusive",
-            reason="the reference's own rounding would hide a 30% difference. Use wider or milder inputs.",
-        )
-
-    distances = {
-        name: gap.distance if gap.size < float("inf") else (1.0, 0.0) for name, gap in gaps.items() if name in checked
-    }
-    broken = {
-        name: Distance(*distances[name]) for name in sorted(forward or wrong, key=lambda name: -distances[name][0])
-    }
-    reason = ""
-    for name in list(broken)[:1]:
-        kind = (
-            kind_of(gaps[name], missing=results.gradients.get(name) is None)
-            if gaps[name].size < float("inf")
-            else "not finite"
-        )
-        reason = f"the forward differs in {name}" if forward else f"the outputs agree, and the backward differs: {kind}"
-    distance, error_bar = next(iter(broken.values()), max(distances.values(), default=(0.0, 0.0)))
-    return Report(
-        "fail" if wrong else "pass",
-        distance=distance,
-        error_bar=error_bar,
-        smallest_fault=max((smallest[name] for name in checked if name in smallest), default=float("nan")),
-        reason=reason,
-        checked=tuple(checked),
-        unexercised=tuple(name for name in gaps if name not in checked),
-        broken=broken,
-        _workings=replace(_WORKINGS, sampled=len(gaps)),
-    )
+def _judged(gaps: dict[str, Gap]) -> Judgement:
+    """The user's reference is the true derivative by definition, and only rounding excuses a gap from it."""
+    standard, names = Standard(0.0, COARSE_TARGET), tuple(gaps)
+    by_definition = {name: Gap(0.0, gap.true, gap.true) for name, gap in gaps.items()}
+    found = [
+        Measurement(Question(Link.RULE, names), by_definition, Probe.EXACT, Weight.PROOF, standard),
+        Measurement(Question(Link.RUN, names), gaps, Probe.EXACT, Weight.PROOF, standard),
+        malformed([name for name, gap in gaps.items() if not isfinite(gap.size)]),
+    ]
+    return judge(Sample(names), found, Policy(must_resolve_all=True))

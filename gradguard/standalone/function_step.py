@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gradguard import _torch
+from gradguard.constants import FAINT, HUGE
+from gradguard.methods.directions import pattern
 from gradguard.replay.context import current
 from gradguard.standalone.validation import require_differentiable, require_scalar_loss
 from gradguard.step.reach import tensors_within
@@ -83,7 +85,7 @@ class FunctionStep:
         gradients = torch.autograd.grad(
             first() * standins.redirect(scale), leaves, create_graph=True, materialize_grads=True
         )
-        return self._project(list(enumerate(gradients)), seed=1000)
+        return self._project(list(enumerate(gradients)), seed=len(self.outputs) + 1)
 
     def _project(self, outputs: list[tuple[int, Tensor]], seed: int) -> Tensor:
         terms = []
@@ -92,11 +94,11 @@ class FunctionStep:
             out = torch.view_as_real(out.resolve_conj()) if out.is_complex() else out
             shape, device = out.shape, out.device
             with _torch.unobserved():
-                generator = torch.Generator().manual_seed(seed + position)
-                uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
                 size = float(out.detach().nan_to_num(0, 0, 0).abs().mean()) if len(outputs) > 1 and out.numel() else 1.0
-                weight = self.weights.setdefault(seed + position, 1 / min(max(size, 1e-3), 1e12) if size else 1.0)
-                cotangent = (uniform + uniform.sign() / 2).to(device) * weight
+                weight = self.weights.setdefault(
+                    seed + position, 1 / min(max(size, FAINT), HUGE / FAINT) if size else 1.0
+                )
+                cotangent = pattern(shape, seed + position).to(device) * weight
                 self.has_nan |= not out.isfinite().all()
             terms.append((torch.where(out.isfinite(), out, 0) * cotangent).sum())
         return sum(terms[1:], terms[0])

@@ -8,17 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradguard.decide.judge import Policy, judge
+from gradguard.decide.reporting import Diagnosis, inconclusive, report_on
 from gradguard.diagnosis.linearity import linearity_faults
-from gradguard.report import Distance, Report, Workings
+from gradguard.measurement import Measurement, Obstacle, Sample, malformed
+from gradguard.report import Report, Workings
 from gradguard.standalone.checks import check_function
 from gradguard.standalone.numpy_rule import NumpyRule, WrongShape
 from gradguard.standalone.validation import as_real_array, require_callable, require_small_jacobian
-from gradguard.standalone.vjp_entries import (
-    entry_by_entry,
-)
+from gradguard.standalone.vjp_entries import ON_A_KINK, entry_by_entry
+from gradguard.tensors import EPSILON
 
 SMALL = 256
 """With at most this many inputs and outputs, both Jacobians are worked out in full."""
+_SAMPLE, _POLICY = Sample(("x",)), Policy()
 _WORKINGS = Workings(headline="the rule disagrees with finite differences", locates=False, sampled=1)
 
 
@@ -33,40 +36,30 @@ def check_vjp(fn: Callable[[Any], Any], vjp: Callable[[Any, Any], Any], x: Any, 
     rule = NumpyRule(fn, vjp, as_real_array("x", x).astype(np.float64))
     if exhaustive:
         require_small_jacobian(rule.origin.size, rule.x.size, "check_vjp without exhaustive")
+    found, diagnosis = list[Measurement | Obstacle](), Diagnosis()
     try:
         if not np.isfinite(rule.origin).all():
-            return Report(
-                "inconclusive", reason="the function's output is not finite at x. Choose an x inside its domain."
-            )
+            return inconclusive("the function's output is not finite at x. Choose an x inside its domain.")
         cotangent = np.random.default_rng(0).standard_normal(rule.origin.size)
-        faults = linearity_faults(lambda factor: [torch.from_numpy(rule.backward(factor * cotangent))], 1e-5)
-        dense = exhaustive or max(rule.origin.size, rule.x.size) <= SMALL
-        report = entry_by_entry(rule, cotangent) if dense else _along_directions(rule)
-        if report.verdict == "fail" and not rule.backward(cotangent).any():
-            report = replace(report, reason="the rule is all zero, and the true gradient is not")
+        faults = linearity_faults(lambda factor: [torch.from_numpy(rule.backward(factor * cotangent))])
+        faults = [f"the rule {fault.replace('upstream gradient', 'cotangent')}" for fault in faults]
+        all_zero = "" if rule.backward(cotangent).any() else "the rule is all zero, and the true gradient is not"
+        if exhaustive or max(rule.origin.size, rule.x.size) <= SMALL:
+            found, diagnosis = entry_by_entry(rule, cotangent)
+        elif not faults:
+            return _along_directions(rule, all_zero)
     except WrongShape as error:
-        return _failure(Report("fail"), [str(error)])
+        faults, all_zero = [str(error)], ""
     finally:
         rule.generators.restore()
-    reasons = [f"the rule {fault.replace('upstream gradient', 'cotangent')}" for fault in faults]
-    reasons += [report.reason] if report.verdict == "fail" else []
-    return _failure(report, reasons) if reasons else report
+    wrong_values = judge(_SAMPLE, found, _POLICY).verdict == "fail"
+    diagnosis.symptom = "; ".join(faults + [all_zero or diagnosis.symptom] * wrong_values)
+    diagnosis.notes = diagnosis.notes if wrong_values else [note for note in diagnosis.notes if note == ON_A_KINK]
+    diagnosis.workings = _WORKINGS
+    return report_on(judge(_SAMPLE, [malformed(["x"] if faults else []), *found], _POLICY), diagnosis)
 
 
-def _failure(report: Report, reasons: list[str]) -> Report:
-    distance = report.broken.get("x", Distance(1.0, 0.0))
-    return replace(
-        report,
-        verdict="fail",
-        distance=distance.distance,
-        error_bar=distance.error_bar,
-        reason="; ".join(reasons),
-        broken={"x": distance},
-        _workings=_WORKINGS,
-    )
-
-
-def _along_directions(rule: NumpyRule) -> Report:
+def _along_directions(rule: NumpyRule, all_zero: str) -> Report:
     class Wrapped(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -79,10 +72,17 @@ def _along_directions(rule: NumpyRule) -> Report:
                 torch.from_numpy(rule.backward(grad.numpy().astype(np.float64), ctx.x)).view(ctx.x.shape).to(grad.dtype)
             )
 
-    point = torch.from_numpy(rule.x).to(torch.float64 if rule.epsilon < 1e-10 else torch.float32)
+    point = torch.from_numpy(rule.x).to(torch.float64 if rule.epsilon <= EPSILON[torch.float64] else torch.float32)
     report = check_function(Wrapped.apply, point.requires_grad_())
     broken = dict(zip("x", report.broken.values(), strict=False))
-    reason = f"wrong values: {report.reason}" if broken else report.reason
+    reason = (all_zero or f"wrong values: {report.reason}") if broken else report.reason
     return replace(
-        report, reason=reason, broken=broken, checked=("x",) * len(report.checked), culprits=(), candidates=(), notes=()
+        report,
+        reason=reason,
+        broken=broken,
+        checked=("x",) * len(report.checked),
+        culprits=(),
+        candidates=(),
+        notes=(),
+        _workings=_WORKINGS,
     )

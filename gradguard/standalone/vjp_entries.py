@@ -6,25 +6,36 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gradguard.constants import DIRECTIONS, MARGIN, TARGET, TOLERANCE
+from gradguard.decide.judge import Policy, judge
+from gradguard.decide.reporting import Diagnosis
 from gradguard.diagnosis.symptoms import kind_of
-from gradguard.probes.gaps import exact_gaps
+from gradguard.measurement import Link, Measurement, Obstacle, Probe, Question, Sample, Standard, Weight, malformed
+from gradguard.methods.gaps import exact_gaps
 from gradguard.progress import Progress
-from gradguard.report import Distance, Jacobians, Report
+from gradguard.report import Jacobians
 from gradguard.standalone.jacobians import default_steps
 from gradguard.standalone.numpy_rule import Array, NumpyRule
 from gradguard.step.peers import Peers
-from gradguard.verdict.standards import TARGET, TOLERANCE
+
+ON_A_KINK = "x lies on a kink, where the rule gives a valid subgradient."
 
 
 def _one_sided(rule: NumpyRule, step: Array) -> tuple[Array, Array, Array]:
     """Second-order slopes to the left and to the right, per unit of ``step``, and their uncertainty."""
     far_left, left, right, far_right = (rule.forward(rule.x + k * step) - rule.origin for k in (-2, -1, 1, 2))
-    rounding = 8 * rule.epsilon * (np.abs(rule.origin) + np.median(np.abs(rule.origin))) * ((left != 0) | (right != 0))
+    rounding = (
+        2
+        * MARGIN
+        * rule.epsilon
+        * (np.abs(rule.origin) + np.median(np.abs(rule.origin)))
+        * ((left != 0) | (right != 0))
+    )
     bend = np.abs((far_right - 2 * right) - (far_left - 2 * left))
     return far_left / 2 - 2 * left, 2 * right - far_right / 2, rounding + bend
 
 
-def entry_by_entry(rule: NumpyRule, cotangent: Array) -> Report:
+def entry_by_entry(rule: NumpyRule, cotangent: Array) -> tuple[list[Measurement | Obstacle], Diagnosis]:
     steps = (
         default_steps(
             lambda x: torch.from_numpy(rule.forward(x.numpy())), torch.from_numpy(rule.x), rule.epsilon, 1 / 3
@@ -40,63 +51,45 @@ def entry_by_entry(rule: NumpyRule, cotangent: Array) -> Report:
         )
     left, right, error = np.stack(columns, axis=-1)
     if not np.isfinite([left, right]).all():
-        return Report(
-            "inconclusive", reason="the function is not finite right beside x. Choose an x inside its domain."
-        )
+        return [Obstacle("the function is not finite right beside x. Choose an x inside its domain.")], Diagnosis()
     analytic = np.stack([rule.backward(np.eye(1, len(cotangent), row)) for row in range(len(cotangent))])
     numerical = (left + right) / 2
-    kinked = np.abs(left - right) > 4 * error + TOLERANCE * np.abs(numerical)
+    kinked = np.abs(left - right) > MARGIN * error + TOLERANCE * np.abs(numerical)
     accepted = np.where(kinked, analytic.clip(np.minimum(left, right), np.maximum(left, right)), numerical)
     if kinked.any() and not _is_subgradient(rule, analytic, steps, kinked.any(axis=1)):
         accepted = numerical
 
-    # A rule can be right for each unit cotangent and wrong for their mixture.
-    pair = [
-        {"x": torch.from_numpy(np.vstack([j, mixed]))}
-        for j, mixed in ((analytic, rule.backward(cotangent)), (accepted, cotangent @ accepted))
+    # A small output's row is judged by its own size, and a rule can be right for each row and wrong for a mixture.
+    parts = {f"row {i}": row for i, row in enumerate(zip(analytic, accepted, error, strict=True))}
+    parts["a mixture"] = rule.backward(cotangent), cotangent @ accepted, np.abs(cotangent) @ error
+    by_row = judge(Sample(tuple(parts)), [_measurement(name, *part, TARGET) for name, part in parts.items()], Policy())
+    whole = _measurement("x", analytic, accepted, error, TOLERANCE)
+    gap, finite = whole.gaps["x"], np.isfinite(analytic).all()
+    symptom = _misdirected_sum(rule, analytic, accepted) or f"wrong values: {kind_of(gap) if finite else 'not finite'}"
+    notes = [
+        *_worst_entries(rule, analytic, accepted),
+        *[ON_A_KINK] * (accepted is not numerical and bool(kinked.any())),
     ]
-    if np.allclose(pair[0]["x"][-1], cotangent @ analytic, rtol=1e-5, atol=1e-5 * np.abs(analytic).max()):
-        pair = [{"x": part["x"][:-1]} for part in pair]
-    gap = replace(exact_gaps(pair[0], pair[1], Peers())["x"], error=float(np.linalg.norm(error)))
-    jacobians = Jacobians(analytic, numerical, analytic - numerical)
-    smallest = max(TOLERANCE, 3 * gap.error / gap.true) if gap.true else TOLERANCE
-    report = Report("pass", None, *gap.distance, smallest, checked=("x",), jacobians=jacobians)
-    # A small output's row is judged by its own size, and not by that of the largest.
-    off, size, noise = (np.linalg.norm(part, axis=1) for part in (analytic - accepted, accepted, error))
-    if (
-        not gap.size <= max(TOLERANCE * gap.true, 3 * gap.error)
-        or ((size > 30 * noise) & (off > TARGET * size + 10 * noise)).any()
-    ):
-        finite = np.isfinite(gap.size)
-        reason = (
-            _misdirected_sum(rule, analytic, accepted) or f"wrong values: {kind_of(gap) if finite else 'not finite'}"
-        )
-        distance = gap.distance if finite else Distance(1.0, 0.0)
-        return replace(
-            report,
-            verdict="fail",
-            reason=reason,
-            broken={"x": distance},
-            notes=_worst_entries(rule, analytic, accepted),
-        )
-    if smallest > TARGET:
-        return Report(
-            "inconclusive",
-            reason="the function is too noisy or too steep at x to show a 1% fault.",
-            jacobians=jacobians,
-        )
-    return replace(
-        report, notes=("x lies on a kink, where the rule gives a valid subgradient.",) if kinked.any() else ()
+    diagnosis = Diagnosis(symptom, notes=notes, jacobians=Jacobians(analytic, numerical, analytic - numerical))
+    diagnosis.gaps = {"x": gap} if finite else {}
+    return [whole, malformed([] if finite and by_row.verdict != "fail" else ["x"])], diagnosis
+
+
+def _measurement(name: str, analytic: Array, numerical: Array, error: Array, tolerance: float) -> Measurement:
+    gap = exact_gaps({"x": torch.from_numpy(analytic)}, {"x": torch.from_numpy(numerical)}, Peers())["x"]
+    gap = replace(gap, error=float(np.linalg.norm(error)))
+    return Measurement(
+        Question(Link.WHOLE, (name,)), {name: gap}, Probe.EXACT, Weight.PROOF, Standard(tolerance, TARGET)
     )
 
 
 def _is_subgradient(rule: NumpyRule, analytic: Array, steps: Array, rows: NDArray[np.bool_]) -> bool:
     """Along any direction it lies between the two slopes. Giving each of several ties the whole gradient does not."""
     random = np.random.default_rng(1)
-    for direction in (np.ones(len(steps)), *random.standard_normal((8, len(steps)))):
+    for direction in (np.ones(len(steps)), *random.standard_normal((2 * DIRECTIONS, len(steps)))):
         step = steps.min() * direction
         left, right, error = _one_sided(rule, step.reshape(rule.x.shape))
-        slack = 4 * error + TOLERANCE * (np.abs(analytic) @ np.abs(step))
+        slack = MARGIN * error + TOLERANCE * (np.abs(analytic) @ np.abs(step))
         slope = analytic @ step
         if ((slope < np.minimum(left, right) - slack) | (slope > np.maximum(left, right) + slack))[rows].any():
             return False

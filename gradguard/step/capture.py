@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradguard import _torch
+from gradguard.errors import Abort, Trouble
+from gradguard.tensors import real_entries, same_bits
 
 Gradients = Mapping[str, Tensor | None]
 
@@ -20,8 +23,8 @@ class Backprop:
     gradients: Gradients
     """Of the sampled parameters, each ``scale`` times the derivative of ``loss``, before the user's hooks on them."""
     scale: float = 1.0
-    hooked: Gradients = field(default_factory=dict)
-    """For parameters with hooks, what those hooks passed on."""
+    hooked: Mapping[str, list[Tensor | None]] = field(default_factory=dict)
+    """For parameters with hooks, what each of those passed on."""
 
 
 class Capture:
@@ -31,17 +34,19 @@ class Capture:
     """
 
     def __init__(self, parameters: Mapping[str, Tensor], *, grad_is_local: bool) -> None:
-        self._parameters, self._grad_is_local = parameters, grad_is_local
-        self._before_hooks: dict[str, Tensor | None] = {}
-        self._after_hooks: dict[str, Tensor | None] = {}
+        self.parameters, self._grad_is_local = parameters, grad_is_local
+        self.updated: set[str] = set()
+        """The parameters that moved during the pass, as they do where an optimizer steps inside it."""
+        self._stages: dict[str, list[Tensor | None]] = {}
         self._earlier: dict[str, Tensor] = {}
+        self._marks: dict[str, Tensor] = {}
+        self._weights: dict[str, Tensor] = {}
         self._handles: list[Any] = []
-        self._bypassed: set[str] = set()
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
 
     def __enter__(self) -> "Capture":
         try:
-            for name, parameter in self._parameters.items():
+            for name, parameter in self.parameters.items():
                 if not _torch.is_sharded(parameter):
                     self._watch(name, parameter)
                 elif parameter.grad is not None:
@@ -51,36 +56,39 @@ class Capture:
         return self
 
     def _watch(self, name: str, parameter: Tensor) -> None:
-        hooks = _torch.tensor_hooks(parameter)
-        if hooks:
-            theirs = dict(hooks)
-            self._listen(name, parameter, self._before_hooks)
-            for key, hook in theirs.items():  # re-insert them behind ours
-                del hooks[key]
-                hooks[key] = hook
-            self._listen(name, parameter, self._after_hooks)
-        elif not self._grad_is_local or parameter.grad is not None or _torch.post_accumulate_hooks(parameter):
-            self._listen(name, parameter, self._before_hooks)
+        theirs = dict(_torch.tensor_hooks(parameter))
+        if may_update := _torch.post_accumulate_hooks(parameter):
+            self._weights[name] = _fingerprint(parameter)
+        if parameter.grad is not None:
+            self._marks[name] = _fingerprint(parameter.grad)
+        if theirs or may_update or not self._grad_is_local or parameter.grad is not None:
+            self._listen(name, parameter)
+        for key, hook in theirs.items():  # each goes in again, between two of ours
+            del _torch.tensor_hooks(parameter)[key]
+            _torch.tensor_hooks(parameter)[key] = hook
+            self._listen(name, parameter)
 
-    def _listen(self, name: str, parameter: Tensor, into: dict[str, Tensor | None]) -> None:
-        into[name] = None
-        self._handles.append(parameter.register_hook(partial(self._add, into, name)))
+    def _listen(self, name: str, parameter: Tensor) -> None:
+        stages = self._stages.setdefault(name, [])
+        self._handles.append(parameter.register_hook(partial(self._add, name, len(stages))))
+        stages.append(None)
 
     def __exit__(self, *exception: object) -> None:
         for handle in self._handles:
             handle.remove()
+        self.updated = {n for n, mark in self._weights.items() if not same_bits(mark, _fingerprint(self.parameters[n]))}
 
     def result(self, loss: float, scale: float) -> Backprop:
         if self._error is not None:
             raise self._error
-        # A backward that returns None and adds to .grad itself leaves no way to tell this pass's part.
-        readable = {n: p for n, p in self._parameters.items() if n not in self._bypassed or p.grad is None}
-        gradients = {name: self._gradient(name, parameter) for name, parameter in readable.items()}
-        return Backprop(loss, gradients, scale, self._after_hooks)
+        gradients = {name: self._gradient(name, parameter) for name, parameter in self.parameters.items()}
+        return Backprop(
+            loss, gradients, scale, {name: stages[1:] for name, stages in self._stages.items() if stages[1:]}
+        )
 
     def _gradient(self, name: str, parameter: Tensor) -> Tensor | None:
-        if name in self._before_hooks:
-            return self._before_hooks[name]
+        if name in self._stages:
+            return self._stages[name][0]
         if parameter.grad is None:
             return None
         gradient = _torch.local_part(parameter.grad).detach()
@@ -89,19 +97,35 @@ class Capture:
         # FSDP has averaged over ranks, and the check differentiates the sum of their losses.
         return (gradient - self._earlier.get(name, 0)) * parameter.device_mesh.size()  # type: ignore[attr-defined,no-any-return]
 
-    def _add(self, into: dict[str, Tensor | None], name: str, gradient: Tensor | None) -> None:
+    def _add(self, name: str, stage: int, gradient: Tensor | None) -> None:
         """Reentrant checkpoints deliver one parameter's gradient in several parts."""
-        if gradient is None:
-            self._bypassed.add(name)
-        if gradient is None or self._error is not None:
-            return
         try:
-            earlier = into[name]
-            into[name] = gradient.detach().clone() if earlier is None else earlier + gradient.detach()
-        except Exception as error:  # this runs inside the real backward, which must not notice
+            gradient = self._written_directly(name) if gradient is None and self._error is None else gradient
+            if gradient is not None and self._error is None:
+                earlier = self._stages[name][stage]
+                self._stages[name][stage] = (
+                    gradient.detach().clone() if earlier is None else earlier + gradient.detach()
+                )
+        except (Exception, Abort) as error:  # this runs inside the real backward, which must not notice
             self._give_up(error)
 
-    def _give_up(self, error: Exception) -> None:
+    def _written_directly(self, name: str) -> Tensor | None:
+        """A backward that returns None has either forgotten the parameter, or has added to its ``.grad`` itself."""
+        grad, mark = self.parameters[name].grad, self._marks.get(name)
+        if grad is None or (mark is not None and same_bits(mark, _fingerprint(grad))):
+            return None
+        if self._stages[name][0] is not None or (mark is not None and mark.any()):
+            reason = f"a backward adds to the .grad of {name} itself, where its part cannot be told from earlier ones."
+            raise Abort(reason, Trouble.THIS_BATCH)
+        return grad
+
+    def _give_up(self, error: BaseException) -> None:
         self._error = error.with_traceback(None)
-        for copies in (self._before_hooks, self._after_hooks, self._earlier):
-            copies.clear()
+        self._stages.clear()
+        self._earlier.clear()
+
+
+def _fingerprint(tensor: Tensor) -> Tensor:
+    """Two numbers that a write changes, also one through ``.data``, which no version counter sees."""
+    entries = real_entries(_torch.local_values(tensor.detach()))
+    return torch.stack([entries.sum(), torch.linalg.vector_norm(entries)])

@@ -31,7 +31,7 @@ UNSET = object()
 
 
 @functools.lru_cache(maxsize=4096)
-def native_base(kind: type) -> type:
+def native_base(kind: type) -> Any:
     """The nearest class that is not written in Python. It owns whatever state no attribute shows."""
     return next(base for base in kind.__mro__ if getattr(vars(base).get("__new__"), "__self__", None) is base)
 
@@ -176,7 +176,7 @@ class Frozen(Layout):
 
     def read(self, value: Any) -> list[Any]:
         if isinstance(value, tuple | frozenset):
-            return list(native_base(self._kind).__iter__(value))  # type: ignore[attr-defined]
+            return list(native_base(self._kind).__iter__(value))
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, FunctionType):
@@ -185,7 +185,7 @@ class Frozen(Layout):
 
     def rebuild(self, value: Any, contents: list[Any]) -> Any:
         if isinstance(value, tuple | frozenset):
-            return native_base(self._kind).__new__(self._kind, contents)  # type: ignore[call-overload]
+            return native_base(self._kind).__new__(self._kind, contents)
         if isinstance(value, functools.partial):
             return functools.partial(contents[0], *contents[1], **contents[2])
         if isinstance(value, FunctionType):
@@ -217,8 +217,13 @@ _FROZEN = (tuple, frozenset, functools.partial, FunctionType, MethodType, Builti
 _TRANSPARENT = (object, defaultdict, SimpleNamespace, CellType, *CONTAINERS)
 
 
+def layout_of(value: Any) -> Layout:
+    kind: Any = type(value)
+    return layout_for(kind)
+
+
 @functools.lru_cache(maxsize=4096)
-def layout_of(kind: type) -> Layout:
+def layout_for(kind: type) -> Layout:
     if issubclass(kind, GENERATOR_TYPES):
         return Generator(kind)
     if issubclass(kind, np.ndarray | bytearray | array.array):

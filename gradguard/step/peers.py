@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from gradguard import _torch
-from gradguard.errors import Abort
+from gradguard.errors import Abort, Trouble
 from gradguard.tensors import widest_dtype
 
 T = TypeVar("T")
@@ -24,11 +24,16 @@ class Signal(IntEnum):
     LEAVING = 4
 
 
-class PeerReplayFailed(Abort):
+class _OnAnotherRank(Abort):
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, Trouble.PEER)
+
+
+class PeerReplayFailed(_OnAnotherRank):
     """A replay failed on another rank. All ranks know, and may try something else together."""
 
 
-class PeerLeft(Abort):
+class PeerLeft(_OnAnotherRank):
     """Another rank has left the check, and no more handshakes may follow."""
 
 
@@ -72,15 +77,15 @@ class Ranks(Peers):
 
     def meet(self, signal: Signal) -> None:
         if self._left:
-            raise PeerLeft("another rank could not finish the check")
+            raise PeerLeft("another rank could not finish the check.")
         counts = add_over_ranks([float(signal == other) for other in Signal], self._device)
         if counts[signal] == self.size:
             return
         if counts[Signal.LEAVING] or counts[Signal.EXCHANGE]:
             self._left = True
-            raise PeerLeft("another rank could not finish the check")
+            raise PeerLeft("another rank could not finish the check.")
         if signal != Signal.REPLAY_FAILED:
-            raise PeerReplayFailed("the replay took another course on another rank")
+            raise PeerReplayFailed("the replay took another course on another rank.")
 
     def sum(self, values: Sequence[float]) -> list[float]:
         self.meet(Signal.EXCHANGE)

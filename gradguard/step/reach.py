@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradguard.step.contents import CONTAINERS, Generator, Native, Resumable, Values, layout_of
+from gradguard.step.contents import CONTAINERS, Generator, Native, Resumable, Values, layout_for, layout_of
 from gradguard.step.generators import GENERATOR_TYPES
 
 MOST_ITEMS, MOST_OBJECTS = 1000, 100_000
@@ -39,7 +39,7 @@ class Role(Enum):
 
 @functools.lru_cache(maxsize=4096)
 def role_of(kind: type) -> Role:
-    module, layout = str(kind.__module__), layout_of(kind)
+    module, layout = str(kind.__module__), layout_for(kind)
     package = module.partition(".")[0]
     if issubclass(kind, Tensor):
         return Role.TENSOR
@@ -85,8 +85,8 @@ class Reach:
         return self
 
     def _visit(self, value: Any, whole: bool, pending: deque[tuple[Any, bool]]) -> None:
-        kind, key = type(value), id(value)
-        role = role_of(kind)
+        kind: Any = type(value)
+        key, role = id(value), role_of(kind)
         if role is Role.TENSOR:
             self.tensors.append(value)
             if vars(value) and id(vars(value)) not in self.objects:  # as a root, since nothing can replace a tensor
@@ -103,14 +103,14 @@ class Reach:
             self.large.add(key)
 
     def _enter(self, value: Any, whole: bool, pending: deque[tuple[Any, bool]]) -> None:
-        layout, key = layout_of(type(value)), id(value)
+        layout, key = layout_of(value), id(value)
         self.large.discard(key)
         try:
             contents = self.contents[key] = layout.read(value)
         except TypeError:  # an iterator that cannot say where it is
             self.streams.add(key)
             return
-        if isinstance(layout, Values | Generator) and getattr(value, "dtype", None) != object:
+        if isinstance(layout, Values | Generator) and getattr(value, "dtype", None) != np.dtype(object):
             return  # the contents are a copy, and lead nowhere
         for position, item in enumerate(contents):
             if type(item) not in ATOMS:
@@ -133,19 +133,19 @@ class Reach:
         if isinstance(place, str):
             return False
         holder = self.objects[place[0]]
-        return not layout_of(type(holder)).label(self.contents[place[0]], place[1]) and type(self.objects[key]) is dict
+        return not layout_of(holder).label(self.contents[place[0]], place[1]) and type(self.objects[key]) is dict
 
     def is_known(self, key: int) -> bool:
         return bool(self._whole) and self.path(key) in self._whole
 
     def path(self, key: int) -> str:
         """The expression by which the user knows an object, such as ``self.buffer.rows[3]``."""
-        labels = []
+        labels: list[str] = []
         while not isinstance(place := self._found_at[key], str):
             holder, position = place
             if type(self.objects[key]) is CellType and (name := self._variable(holder, position)):
                 return f"{name}{''.join(reversed(labels))} (used by {self.path(self.holders[holder][0])})"
-            label = layout_of(type(self.objects[holder])).label(self.contents[holder], position)
+            label = layout_of(self.objects[holder]).label(self.contents[holder], position)
             labels.append(f".{label[2:-2]}" if label.startswith("['") and self._is_attributes(holder) else label)
             key = holder
         return place + "".join(reversed(labels))

@@ -88,7 +88,9 @@ class Rewinder:
         self.view = View(start.reach, start.listener.items, held_by_other_threads(start.host), start.kept)
         states, trained = start.tensors.values(), {storage_address(parameter) for parameter in parameters}
         theirs = {
-            id(s.tensor) for s in states if id(s.tensor) in self.view.shared or (s.tensor.is_cpu and s.tensor.is_shared())
+            id(s.tensor)
+            for s in states
+            if id(s.tensor) in self.view.shared or (s.tensor.is_cpu and s.tensor.is_shared())
         }
         changed = [state for state in states if state.changed()]
         self.private = [s for s in states if id(s.tensor) in theirs and s.values is not None and not s.requires_grad]

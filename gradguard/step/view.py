@@ -65,10 +65,8 @@ class View:
         with ExitStack() as steps:  # each runs, even if another raises
             for key, contents in self._present.items():
                 value = self._reach.objects[key]
-                if (key in self._altered or key not in self._kept) and not layout_of(type(value)).holds(
-                    value, contents
-                ):
-                    steps.callback(layout_of(type(value)).write, value, contents)
+                if (key in self._altered or key not in self._kept) and not layout_of(value).holds(value, contents):
+                    steps.callback(layout_of(value).write, value, contents)
             steps.callback(self._undo_arrays)
 
     def take_whole(self, suspects: Iterable[Any]) -> int | None:
@@ -86,7 +84,7 @@ class View:
     def _take_in(self, keys: list[int]) -> None:
         reach = self._reach
         for key in keys:
-            layout = layout_of(type(value := reach.objects[key]))
+            layout = layout_of(value := reach.objects[key])
             if key in reach.streams or key in reach.large or key in self._items or isinstance(layout, Resumable):
                 self._replace(key)
             if (
@@ -115,7 +113,7 @@ class View:
             self._replaced.add(key)
             value = self._reach.objects[key]
             for holder in self._reach.holders[key]:
-                layout = layout_of(type(self._reach.objects[holder]))
+                layout = layout_of(self._reach.objects[holder])
                 if isinstance(layout, Native) and key in self._reach.large:
                     if isinstance(value, np.ndarray) and value.flags.writeable and key not in self.shared:
                         self._locked[key] = value
@@ -126,7 +124,7 @@ class View:
                     self._altered.add(holder)
 
     def _substitute(self, key: int, value: Any) -> Any:
-        reach, layout = self._reach, layout_of(type(value))
+        reach, layout = self._reach, layout_of(value)
         if key in reach.streams or key in self._refused or key in self._items:
             rewound = key in self._present and key not in self._refused
             return for_stream(value, partial(reach.path, key), self._items.get(key), rewound=rewound)
@@ -159,7 +157,7 @@ class View:
         # A substitute may be built from what others hold, and a set or a dict hashes what it is given.
         later = {key for key in keys if key in self._altered or key in self._twins}
         for key in [*(key for key in keys if key not in later), *(key for key in reversed(keys) if key in later)]:
-            layout, contents = layout_of(type(self._reach.objects[key])), self._reach.contents[key]
+            layout, contents = layout_of(self._reach.objects[key]), self._reach.contents[key]
             target = self._twins.get(key, self._reach.objects[key])
             if key in later:
                 contents = [self.see(item) for item in contents]

@@ -1,0 +1,1 @@
+"""Choose what to measure, and turn the measurements into a verdict."""

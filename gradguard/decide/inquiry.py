@@ -1,0 +1,95 @@
+"""A check under way: what has been found so far, and which tensors each kind of question is still open for."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+
+from gradguard.decide.findings import Finding
+from gradguard.decide.hints import Hints
+from gradguard.decide.judge import Policy, Status, judge
+from gradguard.measurement import Link, Measurement, Obstacle, Question, Reference, Sample
+from gradguard.methods.bench import Bench
+from gradguard.report import Site
+
+
+class Inquiry:
+    def __init__(self, bench: Bench, sample: Sample, policy: Policy, hints: Hints, *, exhaustive: bool) -> None:
+        self.bench, self.sample, self.policy, self.hints, self.exhaustive = bench, sample, policy, hints, exhaustive
+        self.found: list[Measurement | Obstacle] = []
+        self.judgement = judge(sample, (), policy)
+
+    def take(self, found: Iterable[Measurement | Obstacle]) -> None:
+        """What has arrived counts, even if the rest never does."""
+        try:
+            self.found.extend(found)
+        finally:
+            self.judgement = judge(self.sample, self.found, self.policy)
+
+    def ask(self, link: Link, tensors: Iterable[str], reference: Reference, setting: int = 0) -> Iterator[Question]:
+        """The question, unless it is about no tensor or its reference has already met an obstacle."""
+        tensors = tuple(tensors)
+        obstacles = [item.question for item in self.found if isinstance(item, Obstacle) and item.question]
+        alike = [
+            other.reference
+            for other in obstacles
+            if (other.link is Link.WHOLE) == (link is Link.WHOLE) and other.link is not Link.ZERO
+        ]
+        if tensors and not any(
+            reference == other or (not (other.balanced or other.nudged) and reference.backward == other.backward)
+            for other in alike
+        ):
+            null = frozenset(name for name in tensors if self.judgement.rulings[name].null)
+            yield Question(link, tensors, reference, setting, null=null)
+
+    def open(self, unless: Callable[[Finding], bool] = lambda finding: False) -> list[str]:
+        rulings = self.judgement.rulings.items()
+        return [name for name, ruling in rulings if ruling.is_open and not any(map(unless, ruling.findings))]
+
+    def lacking(self, link: Link, reference: Reference) -> list[str]:
+        """The open tensors for which this link is not yet shown to hold."""
+        rulings = self.judgement.rulings
+
+        def holds(name: str, finding: Finding) -> bool:
+            at_zero = (rulings[name].null or name in self.sample.zero) and finding.is_sharp_at_zero
+            here = finding.link is link and finding.reference.backward == reference.backward
+            return here and not finding.reference.is_partial and (finding.is_sharp or at_zero)
+
+        return [name for name in self.open() if not any(holds(name, finding) for finding in rulings[name].findings)]
+
+    def doubted(self, such_that: Callable[[Finding], bool]) -> list[str]:
+        rulings = self.judgement.rulings
+        return [name for name in self.judgement.named(Status.DOUBTED) if any(map(such_that, rulings[name].doubts))]
+
+    def doubted_on(self, link: Link, reference: Reference) -> list[str]:
+        return self.doubted(lambda doubt: doubt.link is link and doubt.reference == reference)
+
+    def answers(self, question: Question) -> list[Finding]:
+        rulings = self.judgement.rulings
+        return [
+            finding
+            for name in question.tensors
+            for finding in rulings[name].findings[-1:]
+            if finding.question == question
+        ]
+
+    def is_promising(self, question: Question) -> bool:
+        settled = [finding.is_sharp_at_zero for finding in self.answers(question)]
+        return not any(settled) and any(finding.promising for finding in self.answers(question))
+
+    @property
+    def passes(self) -> bool:
+        """With redrawn masks, the eager step does."""
+        return self.judgement.verdict == "pass" or not self.open()
+
+    @cached_property
+    def cut_choices(self) -> list[frozenset[Site]]:
+        """Which cuts to hold, likeliest first."""
+        bench = self.bench
+        known = bench.silent_cuts | bench.loud_cuts.intersection(self.hints.cuts)
+        return list(dict.fromkeys((known, bench.silent_cuts | bench.loud_cuts, bench.silent_cuts)))
+
+    @property
+    def decisive(self) -> Reference | None:
+        """The reference under which the derivative was found, with the most cuts held."""
+        grounds = [finding for ruling in self.judgement.rulings.values() for finding in ruling.grounds]
+        references = [f.reference for f in grounds if f.link in (Link.WHOLE, Link.RULE) and not f.reference.compiled]
+        return max(references, key=lambda reference: (reference.balanced, len(reference.held)), default=None)

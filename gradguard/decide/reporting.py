@@ -1,0 +1,101 @@
+"""The one place where a ``Report`` is built."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from math import nan
+from statistics import median
+
+from gradguard.constants import TOLERANCE
+from gradguard.decide.findings import Finding
+from gradguard.decide.judge import Judgement, Policy, Status, judge
+from gradguard.measurement import FINE, Gap, Link, Obstacle, Probe, Sample
+from gradguard.report import Cut, Distance, Jacobians, Report, Site, Workings
+
+WAYS_OUT = "Skip side effects while gradguard.is_checking() is true"
+IN_TRAINING = f"{WAYS_OUT}, or supply the loss to check with GradGuard(loss_fn=...)"
+
+
+@dataclass
+class Diagnosis:
+    """All that a report says beyond the judgement. None of it can change the verdict."""
+
+    symptom: str = ""
+    culprits: list[Site] = field(default_factory=list)
+    candidates: list[Site] = field(default_factory=list)
+    cuts: list[Cut] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    gaps: dict[str, Gap] = field(default_factory=dict)
+    """Closer figures for broken tensors."""
+    jacobians: Jacobians | None = None
+    workings: Workings = field(default_factory=Workings)
+
+
+def inconclusive(obstacle: Obstacle | str, ways_out: str = IN_TRAINING) -> Report:
+    found = Obstacle(obstacle) if isinstance(obstacle, str) else obstacle
+    return report_on(judge(Sample(), [found], Policy()), Diagnosis(), ways_out)
+
+
+def report_on(judgement: Judgement, diagnosis: Diagnosis, ways_out: str = IN_TRAINING) -> Report:
+    rulings, obstacle = judgement.rulings, judgement.obstacle
+    gaps = {name: diagnosis.gaps.get(name) or proof_of(judgement, name).gap for name in judgement.named(Status.BROKEN)}
+    broken = dict(sorted(((name, gap.distance) for name, gap in gaps.items()), key=lambda item: -item[1].distance))
+    chains = {name: rulings[name].grounds for name in judgement.named(Status.CHECKED)}
+    sound = {name: _distance(chain) for name, chain in chains.items()}
+    worst = Distance(nan, nan) if obstacle else max((broken or sound).values(), default=Distance(0.0, 0.0))
+    faults = [max(finding.smallest_fault for finding in chain) for chain in chains.values()]
+    smallest = (
+        max(faults) if faults else median([proof_of(judgement, name).standard.tolerance for name in broken] or [nan])
+    )
+    workings = replace(
+        diagnosis.workings,
+        distances={name: distance.distance for name, distance in (sound | broken).items()},
+        sampled=max(diagnosis.workings.sampled, len(rulings)),
+        threshold=min(max(TOLERANCE, smallest) / 2, worst.distance if broken else 1.0),
+        trouble=obstacle.trouble if obstacle else None,
+    )
+    return Report(
+        judgement.verdict,
+        distance=float(worst.distance),
+        error_bar=float(worst.error_bar),
+        smallest_fault=float(smallest),
+        reason=obstacle.reason + (f" {ways_out}." if obstacle.ways_out else "") if obstacle else diagnosis.symptom,
+        checked=judgement.named(Status.CHECKED, Status.BROKEN),
+        unexercised=judgement.named(Status.UNEXERCISED),
+        unresolved=judgement.named(Status.UNRESOLVED, Status.DOUBTED),
+        broken=broken,
+        culprits=tuple(diagnosis.culprits),
+        candidates=tuple(diagnosis.candidates),
+        cuts=tuple(diagnosis.cuts),
+        notes=(*(_caveats(chains) if judgement.verdict == "pass" else ()), *diagnosis.notes),
+        jacobians=diagnosis.jacobians,
+        _workings=workings,
+    )
+
+
+def proof_of(judgement: Judgement, name: str) -> Finding:
+    """Of a broken tensor's grounds, the one that its figures come from: a fault of the chain first, and the latest."""
+    return max(reversed(judgement.rulings[name].grounds), key=lambda f: f.link not in (Link.CUT, Link.HOOK))
+
+
+def _distance(chain: tuple[Finding, ...]) -> Distance:
+    """A joint misfit sums the errors of all tensors, so it estimates each distance from above, and only roughly."""
+    distances = [(finding.gap.distance, finding.probe is Probe.EXACT) for finding in chain]
+    return Distance(
+        max(distance.distance for distance, _ in distances),
+        max(0.0 if exact else max(distance.error_bar, distance.distance / 2) for distance, exact in distances),
+    )
+
+
+def _caveats(chains: Mapping[str, tuple[Finding, ...]]) -> list[str]:
+    notes = []
+    if any(finding.probe is Probe.ALONG for chain in chains.values() for finding in chain):
+        notes.append(
+            "Rounding limited this check to errors in each gradient's size; "
+            "errors in direction must be larger to be seen."
+        )
+    if chains and all(chain[0].standard == FINE != chain[-1].standard for chain in chains.values()):
+        notes.append(
+            "The backward rule was also checked in a wider dtype, "
+            "where a fault that is not tied to 16 bits shows at 1%."
+        )
+    return notes

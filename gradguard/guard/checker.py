@@ -1,0 +1,173 @@
+"""Check one backward pass of a run, on every rank, and agree on the report."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from math import isfinite
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard.check import Terms, check, check_nonfinite, nonfinite_loss, obstacle_from
+from gradguard.decide.hints import Hints
+from gradguard.decide.reporting import inconclusive
+from gradguard.diagnosis.nonfinite import nonfinite_names
+from gradguard.errors import Abort, Trouble
+from gradguard.guard.batch_parts import batch_size, smaller
+from gradguard.guard.host import Host
+from gradguard.guard.options import Options
+from gradguard.guard.real_step import RealStep
+from gradguard.measurement import Obstacle
+from gradguard.report import GRAVITY, Report
+from gradguard.step.capture import Backprop
+from gradguard.step.peers import Peers, Ranks, gather_from_ranks
+from gradguard.step.step import See, Start, Step
+
+MOST_HALVINGS = 4
+
+
+class Checker:
+    def __init__(self, host: Host, options: Options, tensors: Callable[[], Mapping[str, Tensor]]) -> None:
+        self._host, self._options, self._tensors = host, options, tensors
+        self.hints = Hints()
+        self.distributed = host.world_size > 1 and torch.distributed.is_initialized()
+
+    def save_state(self, arguments: tuple[Any, ...], *, with_weights: bool = False) -> Start | Obstacle:
+        host, tensors = self._host, self._tensors()
+        try:
+            return Start(
+                host.model,
+                arguments,
+                others={**host.surroundings(), **tensors},
+                host=host.trainer,
+                skip=host.is_own,
+                whole=self.hints.whole,
+                always_copy=[tensor for tensor in tensors.values() if with_weights and tensor.requires_grad],
+            )
+        except Exception as error:
+            return obstacle_from(error)
+
+    def check(self, real: RealStep, backprop: Callable[[], Backprop], terms: Terms, seed: int) -> Report:
+        """The report of this rank. Every rank must call this, whatever has gone wrong on it."""
+        peers, names = self._peers(), list[str]()
+        try:
+            subject = backprop()
+            names = list(subject.gradients)
+            if self._options.loss_fn is not None and names:
+                report = self._check_afresh(real.arguments, names, terms, peers, seed)
+            elif (bad := _require_checkable(subject, real)) or not isinstance(real.start, Start):
+                return self._explain_nonfinite(real, bad, len(names), peers)
+            else:
+                report = check(
+                    self._step(real.start, real.arguments, real.ordinal, peers), subject, terms, self.hints, seed
+                )
+        except (Exception, Abort) as error:
+            report = inconclusive(obstacle_from(error))
+        finally:
+            peers.leave()
+        # Ranks must run the same replays, and a later loss of the step depends on the whole batch.
+        can_shrink = names and not self.distributed and real.ordinal == 0
+        return self._check_part(real.arguments, names, terms, seed) if can_shrink and _lacked_memory(report) else report
+
+    def _check_afresh(
+        self, arguments: tuple[Any, ...], names: list[str], terms: Terms, peers: Peers, seed: int
+    ) -> Report:
+        """From today's state, with a backward pass of our own."""
+        start = self.save_state(arguments)
+        if isinstance(start, Obstacle):
+            return inconclusive(start)
+        report = check(self._step(start, arguments, 0, peers, self._options.loss_fn), names, terms, self.hints, seed)
+        supplied = self._options.loss_fn is not None and report.verdict != "inconclusive"
+        return (
+            report._with_note("The loss that was checked is loss_fn's, and not training_step's.")
+            if supplied
+            else report
+        )
+
+    def _check_part(self, arguments: tuple[Any, ...], names: list[str], terms: Terms, seed: int) -> Report:
+        reason = "the check ran out of memory. Later checks will sample fewer tensors; a smaller batch for a few steps also helps."
+        try:
+            size = batch_size(arguments[0])
+            for keep in filter(None, (size >> halvings + 1 for halvings in range(MOST_HALVINGS))):
+                report = self._check_afresh(
+                    (smaller(arguments[0], size, keep), *arguments[1:]), names, terms, Peers(), seed
+                )
+                if report.verdict != "inconclusive":
+                    return report._with_note(
+                        f"The whole batch did not fit in memory, so a backward pass on {keep} of its {size} examples was checked."
+                    )
+                if not _lacked_memory(report):
+                    reason += f" On a part of the batch: {report.reason}"
+                    break
+        except Exception as error:
+            reason += f" The batch could not be cut down ({type(error).__name__}: {error})."
+        return inconclusive(Obstacle(reason, Trouble.MEMORY))
+
+    def explain_nonfinite(self, real: RealStep, names: list[str], total: int) -> Report:
+        peers = self._peers()
+        try:
+            return self._explain_nonfinite(real, names, total, peers)
+        finally:
+            peers.leave()
+
+    def _explain_nonfinite(self, real: RealStep, names: list[str], total: int, peers: Peers) -> Report:
+        step = (
+            self._step(real.start, real.arguments, real.ordinal, peers, self._options.loss_fn)
+            if isinstance(real.start, Start)
+            else None
+        )
+        return check_nonfinite(step, names, real.scale, total)
+
+    def agree(self, local: Report) -> Report:
+        """One rank's failure is everyone's. So is one rank's doubt."""
+        if not self.distributed:
+            return local
+        rank, report = max(enumerate(gather_from_ranks(local)), key=lambda item: _precedence(item[1]))
+        return report if report else replace(report, rank=rank)
+
+    def _peers(self) -> Peers:
+        return Ranks(self._host.device) if self.distributed else Peers()
+
+    def _step(self, start: Start, arguments: tuple[Any, ...], ordinal: int, peers: Peers, loss_fn: Any = None) -> Step:
+        """The one place where a run's step is built."""
+        host, states = self._host, start.tensors
+        tensors = self._tensors().items()
+        parameters = {n: t for n, t in tensors if t.requires_grad or (id(t) in states and states[id(t)].requires_grad)}
+        run = (
+            partial(host.run_again, arguments, ordinal)
+            if loss_fn is None
+            else partial(self._supplied, loss_fn, arguments[0])
+        )
+        return Step(start, run, parameters, host.precision, peers)
+
+    def _supplied(self, loss_fn: Any, batch: Any, see: See) -> Tensor:
+        loss = self._host.run_quietly(lambda: loss_fn(see(self._host.model), see(batch)), see)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise Abort(
+                f"loss_fn must return a tensor with one element, but returned {getattr(loss, 'shape', type(loss))}."
+            )
+        return loss
+
+
+def _lacked_memory(report: Report) -> bool:
+    return report._workings.trouble is Trouble.MEMORY
+
+
+def _precedence(report: Report) -> tuple[int, bool, bool, float]:
+    trouble = report._workings.trouble
+    first_hand = bool(report.culprits) if report.broken else trouble is not Trouble.PEER
+    return GRAVITY[report.verdict], trouble is Trouble.THIS_BATCH, first_hand, report.distance if report else 0.0
+
+
+def _require_checkable(backprop: Backprop, real: RealStep) -> list[str]:
+    """Returns the gradients that are not finite, where they have been applied before the watch could see them."""
+    if not isfinite(backprop.loss):
+        raise Abort(nonfinite_loss(backprop.loss))
+    if (bad := nonfinite_names(backprop.gradients)) and not real.updated:
+        raise Abort("the gradient is not finite, and a loss scaler or a hook discards it.", Trouble.THIS_BATCH)
+    if not backprop.gradients:
+        raise Abort("no sampled parameter takes part in the backward pass.", Trouble.THIS_BATCH)
+    if isinstance(real.start, Obstacle) and not bad:
+        raise Abort(real.start.reason, real.start.trouble)
+    return bad

@@ -1,0 +1,74 @@
+"""What the guard needs from whatever runs the training loop."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradguard.step.step import See
+
+
+class Host(ABC):
+    """The defaults are those of one process without loggers, accumulation or a loss scaler."""
+
+    model: nn.Module
+    device: torch.device
+    trainer: Any = None
+    """The object through which a step reaches the optimizers and the data. What it holds is rewound too."""
+    rank, world_size = 0, 1
+    one_loss = True
+    """False if a step calls backward itself, perhaps several times and with updates in between."""
+    unsupported: str | None = None
+    """Why this run cannot be checked at all."""
+
+    @abstractmethod
+    def optimizers(self) -> Sequence[Any]: ...
+
+    @abstractmethod
+    def step_number(self) -> int:
+        """The axis of the user's own curves."""
+
+    @abstractmethod
+    def run_again(self, arguments: tuple[Any, ...], backward: int, see: See) -> Tensor:
+        """The loss of the step's ``backward``-th pass, with logging and updates off. Pass each object through ``see``."""
+
+    def run_quietly(self, compute: Callable[[], Tensor], see: See) -> Tensor:
+        """Run other code of the user's with logging off."""
+        return compute()
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def accumulated(self) -> int:
+        """What the loss is divided by on its way to backward."""
+        return 1
+
+    def scaler(self) -> Any:
+        return None
+
+    def surroundings(self) -> Mapping[str, Any]:
+        """Objects besides the model whose tensors a step may both read and write, by name."""
+        return {}
+
+    def is_own(self, value: object) -> bool:
+        """Whether this is one of the host's loggers or the like, which replays leave alone."""
+        return False
+
+    def loggers(self) -> Sequence[Any]:
+        """Each has ``log_metrics(scalars, step)`` and ``save()``."""
+        return ()
+
+    def tensorboard_writers(self) -> list[Any]:
+        return []
+
+    def log_folder(self) -> str:
+        """Every rank asks at the same time."""
+        return os.getcwd()
+
+    def setup(self) -> dict[str, Any]:
+        """What ``recheck`` needs to stage this step again."""
+        return {}

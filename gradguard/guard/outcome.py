@@ -1,0 +1,84 @@
+"""What follows a report: evidence, logs and alerts, and then the user's choice of raising, stopping or going on."""
+
+import os
+from collections import deque
+from dataclasses import replace
+
+from torch import Tensor
+
+from gradguard import _torch
+from gradguard.errors import Abort, BrokenGradientError
+from gradguard.guard.announcements import Announcements
+from gradguard.guard.host import Host
+from gradguard.guard.options import Options
+from gradguard.guard.real_step import RealStep
+from gradguard.guard.reporter import Reporter
+from gradguard.outputs.evidence import Folder, write_evidence
+from gradguard.report import Report
+from gradguard.step.peers import gather_from_ranks
+from gradguard.step.step import Start
+
+MOST_FOLDERS = 3
+"""Evidence folders per fit and rank."""
+
+
+class Halt(Abort):
+    """Leaves the batch before its update, for ``on_failure="stop"``."""
+
+    def __init__(self, loss: Tensor | None) -> None:
+        super().__init__()
+        self.loss = loss
+
+
+class Outcomes:
+    def __init__(self, host: Host, options: Options, announcements: Announcements, reports: deque[Report]) -> None:
+        self._host, self._options, self._announcements, self._reports = host, options, announcements, reports
+        self.reporter = Reporter(host, announcements, options.alerts)
+        address = os.path.join(host.log_folder(), "gradguard") if options.evidence is True else options.evidence
+        self._folder, self._folders_written = None if address is False else Folder.at(address), 0
+
+    def settle(
+        self, report: Report, real: RealStep | None, coverage: float, overhead: float, *, blind: bool = False
+    ) -> None:
+        on_failure = self._options.on_failure
+        news = report.verdict == "fail" and (on_failure != "warn" or self._announcements.is_news(report))
+        if report.verdict == "fail":
+            report = replace(report, _workings=replace(report._workings, consequence=self._consequence(real)))
+        if news and real is not None:
+            report = self._with_evidence(report, real)
+        self._reports.append(report)
+        self.reporter.publish(report, coverage, overhead, ends_run=on_failure != "warn", blind=blind)
+        if news and on_failure == "raise":
+            raise BrokenGradientError(report)
+        if news:
+            self.reporter.warn(str(report))
+        if news and on_failure == "stop":
+            raise Halt(real.loss if real else None)
+
+    def _consequence(self, real: RealStep | None) -> str:
+        if real is not None and real.updated:
+            return (
+                "An optimizer steps inside backward here, so the weights have already been updated with this gradient."
+            )
+        if self._options.on_failure == "warn":
+            return 'Training goes on with this gradient, since on_failure="warn".'
+        return "No weight has been updated with this gradient."
+
+    def _with_evidence(self, report: Report, real: RealStep) -> Report:
+        if self._folder is None or self._folders_written >= MOST_FOLDERS:
+            return report
+        self._folders_written += 1
+        host, several = self._host, self._host.world_size > 1
+        sharded = any(map(_torch.is_sharded, host.model.parameters()))
+        setup = {**host.setup(), "device": host.device.type, "sharded": sharded, "backward": real.ordinal}
+        name = f"step-{report.step}" + (f"-rank-{host.rank}" if several else "")
+        try:
+            if not isinstance(real.start, Start):
+                raise RuntimeError("the state before the step was not saved")
+            report = replace(
+                report,
+                evidence=write_evidence(self._folder, name, report, real.start, real.arguments, setup),
+            )
+        except (Exception, Abort) as error:
+            report = report._with_note(f"The evidence could not be written ({type(error).__name__}: {error}).")
+        return gather_from_ranks(report)[report.rank or 0] if several else report

@@ -1,0 +1,134 @@
+"""Tell the user: the console, warnings, loggers and alerts. Each thing is told once."""
+
+import logging
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from gradguard.errors import GradGuardWarning
+from gradguard.guard.announcements import Announcements
+from gradguard.guard.host import Host
+from gradguard.message import count, describe_cut, some_of, summary
+from gradguard.outputs.alerts import Alert, send_alerts
+from gradguard.outputs.dashboard import Board, scalars
+from gradguard.progress import above_progress_bars, say
+from gradguard.report import Cut, Report
+
+_NO_BACKWARD = "The guard saw no backward pass in a batch that was due."
+_IDLE = (
+    "A zero-initialised layer hides those before it until it has been updated, so give a preflight fast_dev_run=4. "
+    "Otherwise look for a round, an argmax or a cast to integers, which pass no gradient."
+)
+
+
+class Reporter:
+    def __init__(self, host: Host, told: Announcements, alerts: Sequence[Alert]) -> None:
+        self._host, self._told, self._alerts = host, told, alerts
+        self._speaks = host.rank == 0
+        self._board: Board | None = None
+        self._cuts: set[str] = set()
+        self._unexercised: set[str] = set()
+        self._this_fit: Counter[str] = Counter()
+        self.last_obstacle, self._introduced = "", False
+
+    def warn_of_strays(self, names: list[str]) -> None:
+        if strays := [name for name in names if self._told.first_time(f"stray {name}")]:
+            self.warn(
+                f"a gradient is computed for {count(len(strays), 'parameter')} that no optimizer holds: "
+                f"{some_of(strays)}. Add them in configure_optimizers, or set requires_grad=False."
+            )
+
+    def warn(self, text: str) -> None:
+        if self._speaks:
+            with above_progress_bars():
+                # No line of the user's is running, and one of ours would say nothing.
+                warnings.warn_explicit(f"gradguard: {text}", GradGuardWarning, "<GradGuard>", 0, "gradguard")
+
+    def publish(self, report: Report, coverage: float, overhead: float, *, ends_run: bool, blind: bool = False) -> None:
+        told = self._told
+        self.last_obstacle = report.reason if report.verdict == "inconclusive" else self.last_obstacle
+        self._this_fit[report.verdict] += 1
+        self._cuts.update(cut.location for cut in report.cuts)
+        self._unexercised.update(report.unexercised)
+        news = told.track(report, blind) or (ends_run and report.verdict == "fail")
+        new_cuts = [cut for cut in report.cuts if told.first_time(f"cut {cut.module} {cut.location}")]
+        new_reason = report.verdict == "inconclusive" and told.first_time(re.sub(r"-?\d[\d.e+-]*", "#", report.reason))
+        if self._speaks:
+            self._log(report, coverage, overhead, as_text=news or new_reason or bool(new_cuts))
+            for problem in send_alerts(self._alerts, report) if news else ():
+                say(problem, logging.WARNING)
+        if report.verdict == "pass":
+            self._remark_on_pass(report, new_cuts, cleared=news)
+        elif new_reason:
+            self.warn(str(report))
+
+    def _remark_on_pass(self, report: Report, new_cuts: list[Cut], *, cleared: bool) -> None:
+        for cut in new_cuts:
+            self.warn(
+                f"a cut in {describe_cut(cut)}. If it is deliberate: "
+                f'GradGuard(allow=["{os.path.basename(cut.location)}"])'
+            )
+        if not report.checked and self._told.first_time("no gradient"):
+            self.warn(
+                f"no sampled parameter had a gradient at step {report.step}, and none was due: the loss is flat there."
+            )
+        if cleared and self._speaks:
+            say(f"the gradients are right again. {summary(report)}")
+
+    def _log(self, report: Report, coverage: float, overhead: float, *, as_text: bool) -> None:
+        for logger in self._host.loggers():
+            with self._sparing_the_run(f"logging to {type(logger).__name__}"):
+                logger.log_metrics(scalars(report, coverage, overhead), step=report.step)
+        with self._sparing_the_run("writing to TensorBoard"):
+            if self._board is None:
+                self._board = Board(self._host.tensorboard_writers())
+            self._board.add(report, [name for name, p in self._host.model.named_parameters() if p.requires_grad])
+            if as_text:
+                self._board.announce(report)
+        for logger in self._host.loggers() if report.verdict == "fail" else ():
+            with self._sparing_the_run(f"flushing {type(logger).__name__}"):
+                logger.save()
+                for writer in self._host.tensorboard_writers():
+                    writer.flush()
+
+    @contextmanager
+    def _sparing_the_run(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._told.first_time(doing):
+                say(f"{doing} failed ({type(error).__name__}: {error})", logging.WARNING)
+
+    def introduce(self, report: Report, seconds: float, next_batch: int) -> None:
+        if self._speaks and report.verdict == "pass" and not self._introduced:
+            self._introduced = True
+            say(f"{summary(report)}. It took {seconds:.2g} s; the next check is at batch {next_batch}.")
+
+    def picture_is_stale(self) -> bool:
+        return self._board is not None and self._board.picture_is_stale()
+
+    def redraw(self) -> None:
+        if self._board is not None:
+            with self._sparing_the_run("drawing"):
+                self._board.draw_history()
+
+    def conclude(self, uncovered: list[str], eligible: int, overhead: float, *, early: bool) -> None:
+        self.redraw()
+        tally, told, coverage = self._this_fit, self._told, (eligible - len(uncovered)) / max(eligible, 1)
+        if self._speaks:
+            verdicts = ", ".join(f"{tally[verdict]} {verdict}" for verdict in ("pass", "fail", "inconclusive"))
+            missing = f" (not {some_of(uncovered)})" if uncovered and coverage else ""
+            discarded = f"; {count(told.discarded, 'non-finite gradient')} discarded" if told.discarded else ""
+            say(
+                f"{count(tally.total(), 'check')} ({verdicts}); {coverage:.0%} of parameter tensors covered{missing}; "
+                f"{count(len(self._cuts), 'cut')}{discarded}; overhead {overhead:.1%}"
+                f"{', with early checks that a longer run spreads out' if early else ''}."
+            )
+        if not told.verdicts["pass"] + told.verdicts["fail"]:
+            why = f"The last obstacle: {self.last_obstacle}" if self.last_obstacle else _NO_BACKWARD
+            self.warn(f"this fit ended without a single conclusive check, so its gradients are unchecked. {why}")
+        elif len(idle := self._unexercised.intersection(uncovered)) > eligible / 2 and told.first_time("mostly idle"):
+            self.warn(f"{len(idle)} of {eligible} tensors had no gradient in any check, and so are unchecked. {_IDLE}")

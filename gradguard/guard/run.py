@@ -1,0 +1,199 @@
+"""Follow one training run through the events that its host sends."""
+
+import time
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard.check import Terms
+from gradguard.decide.judge import Policy
+from gradguard.decide.reporting import inconclusive
+from gradguard.errors import Abort, Trouble
+from gradguard.guard.checker import Checker
+from gradguard.guard.clock import Clock
+from gradguard.guard.coverage import spare_bytes
+from gradguard.guard.host import Host
+from gradguard.guard.options import Options
+from gradguard.guard.outcome import Outcomes
+from gradguard.guard.real_step import RealStep
+from gradguard.guard.selection import Selection
+from gradguard.guard.state import State
+from gradguard.guard.watch import Watch
+from gradguard.report import Report
+from gradguard.step.capture import Backprop, Capture
+from gradguard.step.peers import gather_from_ranks
+
+MOST_POSTPONED = 20
+"""Batches in a row that may put off a due check before it counts as inconclusive."""
+LOOK_AROUND_EVERY = 8
+"""Batches between looks for parameters that have been unfrozen or have begun to get a gradient."""
+
+
+class Run:
+    """A failure raises ``BrokenGradientError``, or ``Halt`` for the host to catch, from the event that found it."""
+
+    def __init__(self, host: Host, options: Options, state: State, reports: deque[Report]) -> None:
+        self._host, self._options, self._schedule, self._coverage = host, options, state.schedule, state.coverage
+        self._selection, self._clock = Selection(host, options), Clock(state.schedule, host.device)
+        self._checker = Checker(host, options, lambda: self._selection.tensors)
+        self._watch = Watch(self._checker, state.announcements, host.device)
+        self._outcomes = Outcomes(host, options, state.announcements, reports)
+        self._real: RealStep | None = None
+        self._capture: tuple[Capture, Tensor] | None = None
+        self._hooks = ExitStack()
+        self._last: Report | None = None
+        self._due = self._watching = False
+        self._batch = self._backwards = self._postponed = 0
+        if options.every_n_steps is None:  # a resume is when code, libraries and hardware change
+            self._schedule.hurry()
+        if host.unsupported:
+            self._settle(inconclusive(host.unsupported), None, blind=True)
+
+    def batch_begins(self, batch: int) -> bool:
+        """Says whether the events up to ``batch_ends`` are needed."""
+        if self._host.unsupported:
+            return False
+        self._clock.begin_batch()
+        self._batch, self._due, self._backwards, self._last = batch, self._schedule.claim(batch), 0, None
+        self._watching = (self._options.watch_nonfinite or self._due) and self._host.scaler() is None
+        if looks_around := self._due or batch % LOOK_AROUND_EVERY == 0:
+            self._selection.look_around()
+        return looks_around or self._watching or not self._host.one_loss
+
+    def step_begins(self, arguments: tuple[Any, ...]) -> None:
+        """The last moment before the user's code, after every hook that may change the batch or the generators."""
+        self._release()
+        real = self._real = RealStep(arguments)
+        if self._due and self._backwards == 0:
+            with self._clock.charging():
+                real.start = self._checker.save_state(arguments, with_weights=self._selection.spans_updates)
+            real.listen(on=self._options.loss_fn is None)
+        elif self._watching:
+            self._watch.before_forward()
+
+    def step_ends(self, loss: Any) -> None:
+        if self._real is None or not self._host.one_loss:
+            self._release()
+            return
+        self._real.listen(on=False)
+        if isinstance(loss, Tensor):
+            self._real.loss = loss.detach().clone() if self._due else loss.detach()
+
+    def backward_begins(self, scaled: Tensor, loss: Tensor) -> None:
+        """``scaled`` is what goes into backward, and ``loss`` the same before any loss scaler."""
+        real, ordinal = self._real, self._backwards
+        self._backwards += 1
+        if real is not None and not self._host.one_loss:
+            real.loss, real.ordinal = loss.detach(), ordinal
+        if real is not None and real.start is not None and self._selection.wants(ordinal):
+            with self._clock.charging():
+                room = float("inf") if self._checker.distributed else spare_bytes(self._host.device)
+                capture = Capture(
+                    self._coverage.sample(self._selection.eligible(), room), grad_is_local=self._host.world_size == 1
+                )
+            self._capture = self._hooks.enter_context(capture), scaled
+
+    def backward_ends(self) -> None:
+        self._hooks.close()
+        real, captured, self._capture = self._real, self._capture, None
+        looks_around = self._options.every_n_steps is None and (self._due or self._batch % LOOK_AROUND_EVERY == 0)
+        if real is not None and (self._watching or looks_around):
+            with self._clock.charging(watch=True):
+                if self._watching:
+                    self._watch.after_backward(self._selection.tensors, real)
+                if looks_around:
+                    self._look_for_first_gradients()
+        if real is not None and captured is not None:
+            with self._clock.charging():
+                report = self._check(real, *captured)
+            if report is not None:
+                self._settle(report, real)
+
+    def update_begins(self, optimizer: Any) -> None:
+        self._selection.before_update(optimizer)
+        # A scaler of the user's own leaves found_inf on a fused optimizer, which then skips the update itself.
+        if self._watching and getattr(optimizer, "found_inf", None) is None:
+            found = self._watch.before_update(optimizer, self._selection.tensors, self._real or RealStep(()))
+            if found is not None:
+                self._settle(*found)
+
+    def batch_ends(self) -> None:
+        if self._host.unsupported:
+            return
+        self._release()
+        self._clock.end_batch()
+        self._selection.end_batch(self._backwards, checked=self._last is not None)
+        if self._options.watch_nonfinite and (scaler := self._host.scaler()):
+            self._watch.follow_scaler(scaler.get_scale())
+        if self._last is not None:
+            self._schedule.checked(self._batch, self._clock.checking)
+            if self._checker.distributed:
+                self._schedule.next_batch = gather_from_ranks(self._schedule.next_batch)[0]
+            self._outcomes.reporter.introduce(self._last, self._clock.checking, self._schedule.next_batch)
+        if self._outcomes.reporter.picture_is_stale():
+            with self._clock.charging():
+                self._outcomes.reporter.redraw()
+
+    def run_ends(self, *, finished: bool) -> None:
+        self._release()
+        if finished:
+            self._selection.look_around()
+            wanted, schedule = self._selection.wanted(), self._schedule
+            uncovered = [name for name in wanted if name not in self._coverage.covered]
+            self._outcomes.reporter.conclude(uncovered, len(wanted), schedule.overhead, early=schedule.is_in_debt)
+
+    def _check(self, real: RealStep, capture: Capture, scaled: Tensor) -> Report | None:
+        """None if the check is put off to a later batch."""
+        options, selection = self._options, self._selection
+        selection.updated_in_backward |= capture.updated
+        real.updated, optimized = bool(capture.updated), selection.optimized()
+        deadline = time.monotonic() + (options.max_seconds or self._schedule.patience(self._clock.running))
+        terms = Terms(Policy(options.cuts == "fail", options.must_check), options.allow, optimized, deadline=deadline)
+        seed = self._batch * 1024 + real.ordinal
+        report = self._checker.agree(
+            self._checker.check(real, partial(self._backprop, real, capture, scaled), terms, seed)
+        )
+        self._coverage.record(capture.parameters, report, may_shrink=not self._checker.distributed)
+        if report._workings.trouble is Trouble.THIS_BATCH and self._postponed < MOST_POSTPONED:
+            self._postponed, self._outcomes.reporter.last_obstacle = self._postponed + 1, report.reason
+            return None
+        self._postponed = 0
+        strays = [name for name, p in selection.tensors.items() if p.grad is not None and name not in optimized]
+        self._outcomes.reporter.warn_of_strays(strays)
+        return self._coverage.noting_shortage(report)
+
+    def _backprop(self, real: RealStep, capture: Capture, scaled: Tensor) -> Backprop:
+        if not all(map(torch.nn.parameter.is_lazy, self._selection.lazy)):
+            raise Abort("the step has just built a lazy layer, which a replay cannot do again.", Trouble.THIS_BATCH)
+        if not capture.parameters:
+            reason = "no parameter that requires a gradient is left by include and exclude, or can be read."
+            raise Abort(reason, Trouble.THIS_BATCH)
+        scaler = self._host.scaler()
+        real.scale = (scaler.get_scale() if scaler else 1.0) / self._host.accumulated()
+        return self._selection.answerable(capture.result(real.loss_behind(scaled), real.scale), capture.parameters)
+
+    def _look_for_first_gradients(self) -> None:
+        """A zero-initialised branch or a late loss term is checked soon after it starts to get a gradient."""
+        awake = self._coverage.with_first_gradient(self._selection.eligible())
+        if self._checker.distributed:
+            awake = sorted(set().union(*gather_from_ranks(awake)))
+        self._coverage.wake(awake)
+        if awake and not self._due:
+            self._schedule.hurry()
+
+    def _settle(self, report: Report, real: RealStep | None, *, blind: bool = False) -> None:
+        self._last = report = replace(report, step=self._host.step_number())
+        coverage, overhead = self._coverage.share(self._selection.wanted()), self._clock.overhead
+        with self._clock.charging():
+            self._outcomes.settle(report, real, coverage, overhead, blind=blind)
+
+    def _release(self) -> None:
+        self._hooks.close()
+        if self._real is not None:
+            self._real.listen(on=False)
+        self._real = self._capture = None

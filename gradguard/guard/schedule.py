@@ -1,0 +1,84 @@
+"""When to check."""
+
+from collections import deque
+from math import ceil
+from statistics import median
+from typing import Any
+
+EARLY = (0, 3, 15)
+"""By default these batches are checked whatever it costs: most faults are there from the start."""
+LEAST_SHARE = 0.25
+"""However much the NaN watch takes, checks keep this share of the budget."""
+AIM = 0.9
+"""The share of the budget that is planned for. Timed from outside, a run pays a little more than our clock shows."""
+HOOK_SECONDS = 3e-4
+"""Set aside for each batch's calls into the callback, which its own clock does not see."""
+LEAST_SECONDS, MOST_STEPS = 60.0, 50
+
+
+class Schedule:
+    def __init__(self, every_n_steps: int | None, max_overhead: float) -> None:
+        self._every, self._budget = every_n_steps, max_overhead
+        self.next_batch = 0
+        self.training_seconds = self.check_seconds = self.watch_seconds = 0.0
+        self._steps: deque[float] = deque(maxlen=64)
+        self._checks: deque[float] = deque(maxlen=3)
+        self._owed = False
+
+    def claim(self, batch: int) -> bool:
+        """Whether a check is due. It stays due until a batch allows it."""
+        self._owed |= batch >= self.next_batch if self._every is None else batch % self._every == 0
+        return self._owed
+
+    def hurry(self) -> None:
+        self._owed = True
+
+    def trained(self, seconds: float) -> None:
+        self.training_seconds += seconds
+        self._steps.append(seconds)
+
+    def checked(self, batch: int, seconds: float) -> None:
+        self._owed = False
+        self._checks.append(seconds)
+        self.next_batch = self.after(batch)
+
+    def after(self, batch: int) -> int:
+        if self._every is not None:
+            return (batch // self._every + 1) * self._every
+        if batch < EARLY[-1] or not self._steps or not self._checks:
+            return next((early for early in EARLY if early > batch), batch + EARLY[1])
+        step = max(median(self._steps), 1e-6)
+        share = AIM * self._budget - self.watch_seconds / self.training_seconds - HOOK_SECONDS / step
+        share = max(share, LEAST_SHARE * self._budget)
+        debt = max(0.0, self.check_seconds - share * self.training_seconds)
+        return batch + max(1, ceil((debt + median(self._checks)) / (share * step)))
+
+    def patience(self, running: float) -> float:
+        """The default time limit of a check. The batch that is ``running`` stands in until one has ended."""
+        return max(LEAST_SECONDS, MOST_STEPS * median(self._steps or [running]))
+
+    @property
+    def overhead(self) -> float:
+        return (self.check_seconds + self.watch_seconds) / max(self.training_seconds, 1e-9)
+
+    @property
+    def is_in_debt(self) -> bool:
+        """Whether the checks that the default schedule makes at any price have yet to be paid off."""
+        return self._every is None and self.check_seconds > self._budget * self.training_seconds
+
+    def state(self) -> dict[str, Any]:
+        seconds = {"training": self.training_seconds, "checks": self.check_seconds, "watch": self.watch_seconds}
+        return {
+            "next_batch": self.next_batch,
+            "seconds": seconds,
+            "step_costs": list(self._steps),
+            "check_costs": list(self._checks),
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.next_batch = state["next_batch"]
+        self.training_seconds, self.check_seconds, self.watch_seconds = (
+            state["seconds"][k] for k in ("training", "checks", "watch")
+        )
+        self._steps.extend(state["step_costs"])
+        self._checks.extend(state["check_costs"])

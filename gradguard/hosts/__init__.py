@@ -1,0 +1,1 @@
+"""Training frameworks. Each only tells the guard what is happening."""

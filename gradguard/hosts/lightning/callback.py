@@ -1,0 +1,124 @@
+"""The callback, which turns Lightning's hooks into the guard's events."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from gradguard.guard.guard import Guard
+from gradguard.guard.outcome import Halt
+from gradguard.guard.run import Run
+from gradguard.hosts.lightning import _lightning, rerun
+from gradguard.hosts.lightning.host import LightningHost
+from gradguard.hosts.patches import Patches
+
+
+class GradGuard(Guard, _lightning.Callback):
+    __doc__ = Guard.__doc__
+    _events: "_Events | None" = None
+
+    @cached_property  # Lightning asks at every hook
+    def state_key(self) -> str:
+        # Options that users change before resuming from a failure, such as allow, stay out of the key.
+        named = {name: getattr(self._options, name) for name in ("every_n_steps", "include", "exclude", "max_tensors")}
+        return f"GradGuard{ {name: value for name, value in named.items() if value} or '' }"
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._options.require_matches(pl_module)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        run = self._begin(LightningHost(trainer, pl_module), resumed=_lightning.batch_number(trainer) >= 0)
+        self._events = _Events(trainer, run, may_halt=self._options.on_failure == "stop")
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._events:
+            self._events.begin_batch()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._events:
+            self._events.end_batch()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end(finished=True)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end(finished=False)
+
+    def _end(self, *, finished: bool) -> None:
+        events, self._events = self._events, None
+        if events:
+            events.end(finished=finished)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_events": None}
+
+
+class _Events:
+    """Lightning has no hook right beside the step, the backward or the update, so their methods are wrapped."""
+
+    def __init__(self, trainer: Any, run: Run, *, may_halt: bool) -> None:
+        self._trainer, self._run, self._may_halt, self._patches = trainer, run, may_halt, Patches()
+        self._loss: Tensor | None = None
+        self._after_fit: Callable[[], None] = lambda: None
+
+    def begin_batch(self) -> None:
+        trainer, patches = self._trainer, self._patches
+        patches.remove()
+        if not self._run.batch_begins(_lightning.batch_number(trainer)):
+            return
+        patches.wrap(trainer.strategy, "training_step", self._training_step)
+        patches.wrap(trainer.strategy, "backward", self._note_loss)
+        patches.wrap(trainer.precision_plugin, "backward", self._backward)
+        if self._may_halt:
+            patches.wrap(_lightning.optimization_loop(trainer), "run", self._halting)
+        for optimizer in trainer.optimizers:
+            with suppress(AttributeError):  # wrappers such as Lookahead often skip Optimizer.__init__
+                patches.keep(optimizer.register_step_pre_hook(self._before_step))
+
+    def end_batch(self) -> None:
+        self._patches.remove()
+        self._run.batch_ends()
+
+    def end(self, *, finished: bool) -> None:
+        self._patches.remove()
+        self._after_fit()
+        self._run.run_ends(finished=finished)
+
+    def _training_step(self, original: Callable[..., Any], *arguments: Any) -> Any:
+        self._run.step_begins(arguments)
+        result = original(*arguments)
+        self._run.step_ends(rerun.loss_in(result))
+        return result
+
+    def _note_loss(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._loss = loss.detach()
+        return original(loss, *args, **kwargs)
+
+    def _backward(self, original: Callable[..., Any], scaled: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._run.backward_begins(scaled, scaled if self._loss is None else self._loss)
+        original(scaled, *args, **kwargs)
+        self._run.backward_ends()
+
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Lightning runs the forward and the backward inside the optimizer's step, through its closure."""
+        closure = kwargs.get("closure")
+        if closure is None:
+            return self._run.update_begins(optimizer)
+
+        def watched() -> Any:
+            result = closure()
+            self._run.update_begins(optimizer)
+            return result
+
+        return args, {**kwargs, "closure": watched}
+
+    def _halting(self, original: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return original(*args)
+        except Halt as halt:
+            self._trainer.lightning_module.zero_grad()
+            _lightning.untoggle(self._trainer.lightning_module)
+            self._after_fit = _lightning.stop_now(self._trainer)
+            return {} if halt.loss is None else {"loss": halt.loss}

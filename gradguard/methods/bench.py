@@ -1,0 +1,180 @@
+"""What the methods of one check share: the replay, the gradient under test, and whatever has been built from them."""
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
+from math import isfinite
+
+import torch
+
+from gradguard.allow import Allowances
+from gradguard.constants import DRIFT, LONGEST_STEP, MARGIN, TOLERANCE
+from gradguard.errors import Abort
+from gradguard.measurement import AS_IT_RAN, Gap, Link, Reference
+from gradguard.methods.balance import Balance
+from gradguard.methods.graph import Call
+from gradguard.methods.imbalances import Imbalances, find_imbalances, settle_cuts
+from gradguard.methods.profile import Profile
+from gradguard.methods.readers import CompiledReader, LossReader, PropagatedReader, SlopeReader
+from gradguard.replay.plan import Plan
+from gradguard.replay.recording import parameters_behind
+from gradguard.replay.replay import Outcome, Replay
+from gradguard.report import Site
+from gradguard.step.capture import Backprop, Gradients
+from gradguard.tensors import EPSILON, is_coarse, widest_dtype
+
+
+class Bench:
+    def __init__(self, replay: Replay, backprop: Backprop, allow: Allowances, rounding: Mapping[str, Gap]) -> None:
+        self.replay, self.names, self._allow = replay, list(backprop.gradients), allow
+        self.real = self.backprop = backprop
+        """The two differ where compiled code draws its own random numbers. ``backprop`` is then an eager step's."""
+        self.rounding = dict(rounding)
+        """Earlier gaps whose error bar is measured rounding."""
+        self.imitations: dict[Reference, list[tuple[float, dict[str, Gap]]]] = {}
+        self.compared: dict[tuple[Link, Reference], tuple[Gradients, Gradients]] = {}
+        """The two sides of each exact comparison, for the diagnosis."""
+        self._profiles: dict[Reference | bool, Profile] = {}
+        self._backward: tuple[Reference, Outcome] | None = None
+        self._readers: dict[Reference, SlopeReader] = {}
+        self._imbalances: dict[Reference, Imbalances] = {}
+
+        peers, recording = replay.peers, replay.recording
+        self.widest, self.coarse = widest_dtype(replay.step.device), peers.any(is_coarse(recording.epsilon))
+        self.has_kernels, self.kernel_branches = peers.any(recording.has_kernels), peers.max(recording.kernel_branches)
+        self.draws_when_compiled = peers.any(recording.draws_when_compiled)
+        self.bit_exact = not peers.any(recording.loss != backprop.loss or is_coarse(recording.loss_epsilon))
+        """Whether the replay gave the real loss to the last bit. 16 bits would agree by chance."""
+        cuts = peers.union((site, source.own or self.excuses(site)) for site, source in recording.cuts.items())
+        self.silent_cuts = frozenset(site for site, silent in cuts if silent)
+        """PyTorch's own, and those that are allowed."""
+        self._cuts = [site for site, _ in cuts if site not in self.silent_cuts]
+        self.loud_cuts = frozenset(self._cuts)
+        narrower = self.widest == torch.float64 and recording.epsilon > EPSILON[torch.float64]
+        self.can_propagate, self.propagation_pays = narrower and peers.size == 1, recording.is_heavy
+
+    def excuses(self, site: Site, call: Call | None = None) -> bool:
+        function, applied_at = (call.function, call.applied_at) if call else (None, "")
+        return self._allow.cover(site, self.replay.locator.modules, function, applied_at)
+
+    @property
+    def outline(self) -> set[Hashable]:
+        """The code that ran, its cuts, and whether each sampled tensor has a gradient."""
+        tensors = ((name, norm > 0) for name, norm in self.profile().norm.items())
+        return {*self.replay.recording.outline, *self.silent_cuts, *self.loud_cuts, *tensors}
+
+    def take_eager_step(self) -> None:
+        outcome = self.replay.record_backward()
+        self.backprop = replace(self.real, loss=outcome.loss, gradients=outcome.gradients)
+        self.bit_exact = True
+        self._profiles.clear()
+
+    def plan(self, reference: Reference) -> Plan:
+        return Plan(
+            reference.dtype,
+            held=reference.held,
+            free_branches=reference.free_branches,
+            free_in_kernels=reference.free_in_kernels,
+            native_kernels=reference.native_kernels,
+        )
+
+    def backward(self, reference: Reference) -> Outcome:
+        """The reference backward. Only the latest is kept."""
+        if self._backward is None or self._backward[0] != reference.backward:
+            if not self.replay.recording.has_backward:
+                self._readers.clear()  # they follow the recording that is now replaced
+            self.replay.record_backward()
+            self._backward = None
+            self._profiles = {key: profile for key, profile in self._profiles.items() if isinstance(key, bool)}
+            self._backward = reference.backward, self.replay.run(replace(self.plan(reference.backward), backward=True))
+        return self._backward[1]
+
+    def profile(self, link: Link = Link.WHOLE, reference: Reference = AS_IT_RAN) -> Profile:
+        """Of the gradient that this link tests."""
+        key = reference.backward if link is Link.RULE else reference.compiled
+        if key not in self._profiles:
+            source = self.backward(reference) if link is Link.RULE else self.real if key else self.backprop
+            profile = Profile(self.replay, source.gradients)
+            if not isfinite(sum(profile.norm.values())):
+                raise Abort("the gradient is not finite when the step is repeated in a wider dtype.")
+            self._profiles[key] = profile
+        return self._profiles[key]
+
+    def has_reader(self, reference: Reference) -> bool:
+        return reference in self._readers
+
+    def reader(self, reference: Reference) -> SlopeReader:
+        if reference not in self._readers:
+            reader = self._balance(reference) if reference.balanced else self._new_reader(reference)
+            self._readers[reference] = reader
+        return self._readers[reference]
+
+    def _new_reader(self, reference: Reference) -> SlopeReader:
+        replay, plan = self.replay, self.plan(reference)
+        if reference.propagated:
+            return PropagatedReader(replay, plan)
+        if not reference.compiled:
+            lightly = replace(plan, grad=False, resident=False, shortcuts=True)
+            return LossReader(replay, plan if replay.recording.has_backward else lightly)
+        reader = CompiledReader(replay)
+        if replay.peers.any(
+            not abs(reader.local_loss - self.real.loss) <= MARGIN * reader.epsilon * abs(self.real.loss)
+        ):
+            raise Abort("the compiled step gives another loss when it runs again.", ways_out=True)
+        return reader
+
+    def _balance(self, reference: Reference) -> Balance:
+        expected, profile = self.replay.total_loss(self.backward(reference).loss), self.profile(Link.RULE, reference)
+        plan = replace(self.plan(reference), held=self.silent_cuts | self.loud_cuts)
+        balance = Balance(self.replay, plan, self.excuses, spare_kernels=reference.spares_kernels)
+        rounding = max([balance.digit, *(balance.epsilon * reach for reach in profile.reaches(self.names))])
+        if not abs(balance.loss - expected) <= DRIFT * MARGIN * rounding:
+            raise Abort("the loss changes from one replay to the next.", ways_out=True)
+        settle_cuts(balance, profile, self._cuts)
+        return balance
+
+    def loss_reader(self, reference: Reference) -> LossReader:
+        """Plain differences of the same function, which know nothing of surrogates."""
+        plain = replace(reference.backward, held=self.reader(reference).plan.held)
+        reader = self.reader(replace(plain, dtype=self.widest, propagated=False) if plain.propagated else plain)
+        assert isinstance(reader, LossReader)
+        return reader
+
+    def quickest_reader(self, reference: Reference) -> SlopeReader:
+        reader = self.reader(reference)
+        return self.loss_reader(reference) if isinstance(reader, Balance) and not reader.excuses_any else reader
+
+    def imbalances(self, reference: Reference, names: Collection[str]) -> Imbalances:
+        if reference not in self._imbalances:
+            balance = self.reader(reference)
+            assert isinstance(balance, Balance)
+            self._imbalances[reference] = find_imbalances(balance, self.profile(Link.RULE, reference), names)
+        return self._imbalances[reference]
+
+    def has_coarse_kernels(self, reference: Reference) -> bool:
+        readers = [reader for key, reader in self._readers.items() if key.backward == reference.backward]
+        return any(reader.wide and is_coarse(reader.kernel_epsilon) for reader in readers)
+
+    def is_within_reach(self, name: str) -> bool:
+        """False for a gradient so small that the last digits of a float64 loss could not show it to be wrong."""
+        reaches, digit = (
+            self.profile().reaches([name]),
+            EPSILON[torch.float64] * abs(self.replay.total_loss(self.backprop.loss)),
+        )
+        return not reaches or LONGEST_STEP * reaches[0] * TOLERANCE**0.5 > digit
+
+    def held_loud_cuts(self, reference: Reference) -> list[Site]:
+        held = self.reader(reference).plan.held if reference.balanced else reference.held
+        return [site for site in self._cuts if site in held]
+
+    def behind(self, sites: Collection[Site]) -> list[str]:
+        """The parameters that lose a path at these cuts."""
+        cuts = self.replay.recording.cuts
+        names = set(self.replay.peers.union(name for site in sites if site in cuts for name in cuts[site].parameters()))
+        return [name for name in self.replay.step.parameters if name in names]
+
+    def differing_by_design(self, reference: Reference) -> set[str]:
+        """The parameters behind a held cut or a surrogate, and those whose gradient PyTorch alters."""
+        reader, local = self._readers.get(reference), set(self.replay.recording.altered_by_design)
+        for group in reader.groups if isinstance(reader, Balance) else ():
+            local |= parameters_behind(group.origins) if group.excused else set()
+        return {*self.replay.peers.union(local), *self.behind(reader.plan.held if reader else reference.held)}

@@ -1,0 +1,98 @@
+"""The real gradient against the reference backward's, with the real step's rounding as the error bar.
+
+That rounding is imitated in the wider dtype, so the backward under test cannot excuse itself.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from math import hypot
+
+from gradguard.constants import ACCUMULATION, DRIFT, MARGIN, ROUNDING_SAMPLES, TARGET, TOLERANCE
+from gradguard.errors import Abort
+from gradguard.measurement import Gap, Link, Measurement, Probe, Question, Reference, Standard, Weight
+from gradguard.methods.bench import Bench
+from gradguard.methods.gaps import exact_gaps
+from gradguard.replay.plan import Plan
+from gradguard.step.capture import Gradients
+
+
+def compare(bench: Bench, question: Question) -> Iterator[Measurement]:
+    """The setting is the number of imitations. With none, the rounding is recalled from earlier."""
+    truth = bench.profile(Link.RULE, question.reference).gradients
+    gaps = exact_gaps(_of(question, bench.backprop.gradients), truth, bench.replay.peers)
+    bench.compared[Link.RUN, question.reference] = bench.backprop.gradients, truth
+    gaps = _with_rounding(bench, question.reference, gaps, question.setting)
+    weight = Weight.DOUBT if question.setting >= ROUNDING_SAMPLES else Weight.GLANCE
+    yield Measurement(question, gaps, Probe.EXACT, weight, _standard(bench))
+
+
+def compare_nearby(bench: Bench, question: Question) -> Iterator[Measurement]:
+    """A gap counts as far as it survives a nudge of the weights, or lies between the real step and its replay."""
+    replay, peers, reference = bench.replay, bench.replay.peers, question.reference.backward
+    real = _of(question, bench.backprop.gradients)
+    gaps = exact_gaps(real, bench.backward(reference).gradients, peers)
+    unrepeated = exact_gaps(real, replay.record_backward().gradients, peers)
+    strays = any(unrepeated[name].size > gap.size / 2 for name, gap in gaps.items())
+    if strays and not bench.bit_exact and not peers.any(replay.recording.runs_differently):
+        raise Abort("running the step again does not give the same loss and gradient.", ways_out=True)
+    with replay.nudged(min(DRIFT * peers.max(replay.recording.epsilon), TARGET)):
+        native = replay.record(Plan(backward=True)).gradients
+        nearby = exact_gaps(
+            _of(question, native), replay.run(replace(bench.plan(reference), backward=True)).gradients, peers
+        )
+    kept = {
+        name: gap if max(nearby[name].size, unrepeated[name].size) > gap.size / 2 else nearby[name]
+        for name, gap in gaps.items()
+    }
+    yield Measurement(
+        question, _with_rounding(bench, reference, kept, ROUNDING_SAMPLES), Probe.EXACT, Weight.PROOF, _standard(bench)
+    )
+
+
+def with_recalled_rounding(bench: Bench, gaps: Mapping[str, Gap]) -> dict[str, Gap]:
+    """Rounding grows with the gradient, except around a true zero."""
+    recalled = dict(gaps)
+    for name in gaps.keys() & bench.rounding.keys():
+        gap, earlier = gaps[name], bench.rounding[name]
+        if earlier.true > TOLERANCE * earlier.error:
+            growth = gap.true / earlier.true
+            errors = hypot(gap.error, growth * earlier.error), hypot(gap.error, growth * earlier.length_error)
+            recalled[name] = replace(gap, error=errors[0], length_error=errors[1])
+        elif gap.true <= TOLERANCE * earlier.error:
+            recalled[name] = replace(gap, error=hypot(gap.error, earlier.error))
+    return recalled
+
+
+def _with_rounding(bench: Bench, reference: Reference, gaps: dict[str, Gap], samples: int) -> dict[str, Gap]:
+    if not samples:
+        return with_recalled_rounding(bench, gaps)
+    imitations = _imitations(bench, reference, samples)
+    for name, gap in gaps.items():
+        size, excess = (max(getattr(found[name], part) for found in imitations) for part in ("size", "excess"))
+        coarse = replace(gap, error=size, length_error=max(excess, size / MARGIN))
+        gaps[name] = bench.rounding[name] = coarse if bench.coarse else replace(gap, error=ACCUMULATION * size)
+    return gaps
+
+
+def _imitations(bench: Bench, reference: Reference, samples: int) -> list[dict[str, Gap]]:
+    replay, wide, found = bench.replay, bench.backward(reference), bench.imitations.setdefault(reference, [])
+    # Compiled code rounds in other places, so its branches may differ from the recorded ones.
+    plan = replace(
+        bench.plan(reference), backward=True, free_branches=reference.free_branches or replay.recording.compiled
+    )
+    while len(found) < samples:
+        outcome = replay.run(replace(plan, rounding_seed=replay.next_seed()))
+        found.append((abs(outcome.loss - wide.loss), exact_gaps(outcome.gradients, wide.gradients, replay.peers)))
+    drift = abs(wide.loss - replay.recording.loss)
+    explained = MARGIN * (MARGIN * max(moved for moved, _ in found) + replay.recording.epsilon * abs(wide.loss))
+    if samples >= ROUNDING_SAMPLES and replay.peers.any(not drift <= explained):
+        raise Abort(f"the loss changes by {drift:.1e} in a wider dtype, which is more than rounding explains.")
+    return [gaps for _, gaps in found]
+
+
+def _of(question: Question, gradients: Gradients) -> Gradients:
+    return {name: gradients[name] for name in question.tensors}
+
+
+def _standard(bench: Bench) -> Standard:
+    return Standard.at(bench.replay.peers.max(bench.replay.recording.epsilon))

@@ -1,1 +1,0 @@
-"""Measurements on a repeatable loss: slopes along directions, rounding noise, and the balance of each operation."""
