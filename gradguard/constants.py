@@ -23,8 +23,8 @@ MOST_UNRESOLVED = 0.2
 """If more than this share of the exercised tensors is unresolved, there is no verdict. A choice, not a measurement.
 It is a half for a 16-bit or compiled gradient, whose backward rule has been checked on its own."""
 
-CLEARANCE = 1e6
-"""A float64 step changes the loss by at least this many of its last digits. Some tens of roundings then stay below the
+CLEARANCE = 1e5
+"""A float64 step changes the loss by at least this many of its last digits. A few roundings then stay below the
 4e-5 at which one direction passes."""
 LONGEST_STEP = 2e-2
 """No tensor moves by more than this share of its size. A central difference then errs by its square, near AGREEMENT."""

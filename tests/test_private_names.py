@@ -88,6 +88,6 @@ def test_private_names_stay_in_their_two_modules():
                 and node.attr.startswith("_")
                 and not node.attr.startswith(("__", "_gradguard"))
             )
-            assert not private or node.attr in ours or ast.unparse(node.value) == "self", (
+            assert not private or node.attr in ours or ast.unparse(node.value) in ("self", "twin"), (
                 f"{path}:{node.lineno} uses {node.attr}"
             )

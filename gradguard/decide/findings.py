@@ -76,7 +76,7 @@ def _read(measurement: Measurement, gap: Gap, count: int) -> Finding:
     known = (measurement.question, probe, measurement.weight, standard, gap)
     if not isfinite(gap.size + gap.error + gap.unit):
         return Finding(*known)
-    if probe is Probe.EXACT and link is not Link.RULE and _is_null(gap):
+    if probe is Probe.EXACT and link is not Link.RULE and _is_null(gap, standard):
         return Finding(*known, agrees=True, null=True, limit=MARGIN * MARGIN * gap.error)
 
     joint = probe in (Probe.RANDOM, Probe.ALONG)
@@ -100,6 +100,6 @@ def _read(measurement: Measurement, gap: Gap, count: int) -> Finding:
     return Finding(*known, agrees, differs, False, limit if agrees else inf, promising or unclear)
 
 
-def _is_null(gap: Gap) -> bool:
+def _is_null(gap: Gap, standard: Standard) -> bool:
     """Around a true zero the measured rounding is only a rough guide, so it gets the margin twice."""
-    return gap.true <= TOLERANCE * gap.error and gap.size <= MARGIN * MARGIN * gap.error
+    return gap.true <= standard.tolerance * gap.error and gap.size <= MARGIN * MARGIN * gap.error

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from math import isnan
 
 from gradguard.constants import COARSE_TARGET, LONGEST_STREAK
-from gradguard.decide.judge import Judgement, Status
+from gradguard.decide.judge import Judgement, Ruling, Status
 from gradguard.errors import Trouble
-from gradguard.measurement import Gap, Link, Probe
+from gradguard.measurement import Gap, Link
 from gradguard.report import Cut, Site
 
 
@@ -17,6 +17,8 @@ class Hints:
     """Cuts that changed the gradient, and so are held first."""
     rounding: dict[str, Gap] = field(default_factory=dict)
     """Each tensor's last gap with measured rounding as its error bar."""
+    null: set[str] = field(default_factory=set)
+    """Tensors whose gradient was only rounding."""
     checked: set[str] = field(default_factory=set)
     blurred: set[str] = field(default_factory=set)
     """Tensors that nothing could resolve."""
@@ -42,37 +44,35 @@ class Hints:
         return self.admits_shortcuts and not self._pause and outline <= self.seen
 
     def learn(self, judgement: Judgement, outline: set[Hashable]) -> None:
-        findings = {name: ruling.findings for name, ruling in judgement.rulings.items()}
-        grounds = [finding for ruling in judgement.rulings.values() for finding in ruling.grounds]
+        findings = [finding for ruling in judgement.rulings.values() for finding in ruling.findings]
+        grounds = [finding.reference for ruling in judgement.rulings.values() for finding in ruling.grounds]
         late = judgement.obstacle is not None and judgement.obstacle.trouble is Trouble.TIME
-        self.unfinished = late and any(f.differs and f.link is Link.WHOLE for found in findings.values() for f in found)
-        self.has_surrogates |= (
-            any(f.reference.balanced and not f.reference.is_partial and f.agrees for f in grounds)
-            and judgement.verdict == "pass"
-        )
+        self.unfinished = late and any(finding.differs and finding.link is Link.WHOLE for finding in findings)
         if judgement.verdict == "fail":
             self.seen.clear()
         elif judgement.verdict == "pass":
             self.seen |= outline
-            self.blurred = (self.blurred - findings.keys()) | set(judgement.named(Status.UNRESOLVED))
-        self.checked = (self.checked - findings.keys()) | set(judgement.named(Status.CHECKED))
-        for name, found in findings.items():
-            for finding in (
-                f for f in found if f.link in (Link.RUN, Link.ZERO) and f.probe is Probe.EXACT and f.question.setting
-            ):
-                gap = finding.gap
-                self.rounding.pop(name, None)
-                if (finding.null and name not in self.checked) or (
-                    finding.link is Link.RUN and gap.error < COARSE_TARGET / 2 * gap.true
-                ):
-                    self.rounding[name] = gap
+            self.blurred = (self.blurred - judgement.rulings.keys()) | set(judgement.named(Status.UNRESOLVED))
+            self.has_surrogates |= any(reference.balanced for reference in grounds)
+        self.checked = (self.checked - judgement.rulings.keys()) | set(judgement.named(Status.CHECKED))
+        for name, ruling in judgement.rulings.items():
+            self._learn_rounding(name, ruling)
+        tried = [finding.gap.size for finding in findings if finding.reference.propagated]
+        self._learn_propagation(tried, served=any(reference.propagated for reference in grounds))
 
-        # Each miss in a row doubles the pause, so a step that cannot be propagated wastes few attempts.
-        propagated = [f for found in findings.values() for f in found if f.reference.propagated]
-        served = any(finding.reference.propagated for finding in grounds)
+    def _learn_rounding(self, name: str, ruling: Ruling) -> None:
+        for finding in ruling.findings:
+            if finding.link in (Link.RUN, Link.ZERO) and finding.question.setting:
+                null, gap = finding.null and ruling.status is Status.UNEXERCISED, finding.gap
+                (self.null.add if null else self.null.discard)(name)
+                self.rounding.pop(name, None)
+                self.rounding.update({name: gap} if null or gap.error < COARSE_TARGET / 2 * gap.true else {})
+
+    def _learn_propagation(self, gaps: list[float], *, served: bool) -> None:
+        """Each miss in a row doubles the pause, so a step that cannot be propagated wastes few attempts."""
         self._checks, self._pause = self._checks + 1, max(0, self._pause - 1)
-        if propagated and not served:
-            self._misses += LONGEST_STREAK // 2 if any(isnan(f.gap.size) for f in propagated) else 1
-            self._pause = 2**self._misses - 1
-        elif served:
+        if served:
             self._misses = 0
+        elif gaps:
+            self._misses += LONGEST_STREAK // 2 if any(map(isnan, gaps)) else 1
+            self._pause = 2**self._misses - 1

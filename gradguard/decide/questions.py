@@ -17,22 +17,18 @@ Questions = Iterator[Question]
 
 def faint_before(inquiry: Inquiry, reference: Reference) -> Questions:
     """Is a faint gradient within the rounding that it had when it was last found to be nothing else?"""
-    known = inquiry.hints.rounding
-    yield from inquiry.ask(
-        Link.ZERO, [n for n in _faint(inquiry) if n in known and n not in inquiry.hints.checked], reference
-    )
+    yield from inquiry.ask(Link.ZERO, [name for name in _faint(inquiry) if name in inquiry.hints.null], reference)
 
 
 def faint(inquiry: Inquiry, reference: Reference) -> Questions:
     """Is a faint gradient only rounding? In 16 bits the comparison with a wider backward tells."""
     hints = inquiry.hints
     settled = hints.checked | (hints.blurred if hints.admits_shortcuts else set())
-    names = [] if inquiry.sample.coarse else [name for name in _faint(inquiry) if name not in settled]
-    yield from inquiry.ask(Link.ZERO, names, reference, setting=1)
+    yield from inquiry.ask(Link.ZERO, [name for name in _faint(inquiry) if name not in settled], reference, setting=1)
 
 
 def _faint(inquiry: Inquiry) -> list[str]:
-    unknown = inquiry.open(unless=lambda finding: finding.null)
+    unknown = [] if inquiry.sample.coarse else inquiry.open(unless=lambda finding: finding.null)
     return [name for name in unknown if name not in inquiry.sample.zero and inquiry.bench.profile().is_faint(name)]
 
 
@@ -43,13 +39,21 @@ def whole(inquiry: Inquiry, reference: Reference) -> Questions:
 
 
 def _in_rounds(inquiry: Inquiry, link: Link, reference: Reference, pending: Callable[[], list[str]]) -> Questions:
-    first = pending()
+    """Faint tensors move far, and so go after the others. Only a propagated difference loses no digits to that."""
+    bench, names = inquiry.bench, pending()
+    first = names if reference.propagated else [name for name in names if not _moves_far(inquiry, name)] or names
     yield from inquiry.ask(link, first, reference)
-    left = [name for name in pending() if inquiry.bench.is_within_reach(name)]
-    # A gradient of zero moves far, so that the loss's curvature may show on one side.
-    idle = any(name in inquiry.sample.zero for name in left) and not reference.propagated
-    if len(pending()) < len(first) or idle:
-        yield from inquiry.ask(link, left, reference, setting=1)
+    missed = set(first) <= set(pending())
+    # A gradient of zero moves far too, so that the loss's curvature may show on one side.
+    curved = not inquiry.sample.zero.isdisjoint(first) and bench.has_reader(reference) and not reference.propagated
+    if not missed or (curved and bench.reader(reference).exact):
+        yield from inquiry.ask(
+            link, filter(bench.is_within_reach, first if missed else pending()), reference, setting=1
+        )
+
+
+def _moves_far(inquiry: Inquiry, name: str) -> bool:
+    return inquiry.bench.profile().is_faint(name) and not inquiry.judgement.rulings[name].null
 
 
 def run(inquiry: Inquiry, reference: Reference) -> Questions:
@@ -134,7 +138,7 @@ def at_each_step(inquiry: Inquiry, reference: Reference) -> Questions:
     link = Link.WHOLE if reference.compiled else Link.RULE
     for setting in SETTINGS:
         names = _pending(inquiry, reference)
-        far = [n for n in names if inquiry.bench.profile().is_faint(n) and not inquiry.judgement.rulings[n].null]
+        far = [name for name in names if _moves_far(inquiry, name)]
         yield from inquiry.ask(link, [name for name in names if name not in far], reference, setting)
         yield from inquiry.ask(link, far, reference, setting)
 

@@ -9,7 +9,7 @@ from gradguard.methods.apart import estimate_gaps
 from gradguard.methods.cuts import Reconnected, effect
 from gradguard.report import Cut
 
-SMALL_MODEL, DIRECTIONS_IF_SMALL, MOST_TRIED = 200_000, 6, 48
+SMALL_MODEL, DIRECTIONS_IF_SMALL, MOST_TRIED = 200_000, 8, 48
 """Below that many entries, replays are cheap enough to measure a cut's share more closely."""
 
 
@@ -34,8 +34,9 @@ def _measure(inquiry: Inquiry, question: Question) -> tuple[Cut, Gap]:
         # A derivative need not depend on every parameter that the differentiated value does.
         names = [name for name in names if name not in question.tensors or _reaches(inquiry, question, name)]
     sampled = [name for name in names if name in question.tensors]
-    reader = Reconnected(bench.loss_reader(question.reference), [site], profile.gradients)
-    directions = DIRECTIONS_IF_SMALL if sum(profile.count.values()) < SMALL_MODEL else 2
+    right = inquiry.judgement.verdict == "pass" and not question.reference.balanced
+    reader = Reconnected(bench.loss_reader(question.reference), [site], None if right else profile.gradients)
+    directions = DIRECTIONS_IF_SMALL if right and sum(profile.count.values()) < SMALL_MODEL else 2
     gaps = estimate_gaps(reader, profile, sampled, directions, question.null, with_error=False) if sampled else {}
     gap = next(iter(gaps.values()), Gap(0, 0, 0))
     share = min(1.0, gap.size / gap.true) if gap.true else 0.0

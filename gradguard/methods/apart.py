@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from math import hypot, inf
 
-from gradguard.constants import AGREEMENT, CLEARANCE, DIRECTIONS, MARGIN, MOST_GROUPS
+from gradguard.constants import AGREEMENT, CLEARANCE, COARSE_TARGET, DIRECTIONS, MARGIN, MOST_GROUPS
 from gradguard.measurement import Gap, Link, Measurement, Probe, Question, Standard, Weight
 from gradguard.methods.balance import Balance
 from gradguard.methods.bench import Bench
@@ -38,8 +38,10 @@ def by_repair(bench: Bench, question: Question) -> Iterator[Measurement]:
             scaling_for(reader, profile, question.tensors, question.null),
             2 if reader.exact else DIRECTIONS,
         )
-        misfit = rms(reader.misfit(profile.direction(scaling), Stencil.CENTRAL, truth).slope for _ in range(count))
-        fit = shared_out(Reading(misfit * MARGIN ** (DIRECTIONS / count - 1), 0.0), profile, scaling)
+        misfits: list[float] = []
+        while len(misfits) < count and rms(misfits) <= COARSE_TARGET * scaling.change:  # beyond that it is no repair
+            misfits.append(reader.misfit(profile.direction(scaling), Stencil.CENTRAL, truth).slope)
+        fit = shared_out(Reading(rms(misfits) * MARGIN ** (DIRECTIONS / len(misfits) - 1), 0.0), profile, scaling)
         gaps = exact_gaps(tested, truth, replay.peers)
         bench.compared[Link.RULE, reference] = tested, truth
         gaps = {name: replace(gaps[name], error=fit[name].size, yardstick=fit[name].yardstick) for name in fit}
@@ -51,7 +53,7 @@ def by_slopes(bench: Bench, question: Question) -> Iterator[Measurement]:
     reader.measure_noise()
     standard, groups = standard_of(reader), in_groups(list(question.tensors))
     for group in groups:
-        few = reader.exact and len(groups) > MOST_GROUPS / DIRECTIONS
+        few = reader.wide and len(groups) > MOST_GROUPS / DIRECTIONS
         gaps = estimate_gaps(reader, profile, group, 2 if few else DIRECTIONS, question.null)
         if question.link is Link.WHOLE and not question.reference.compiled:  # the real gradient has its rounding too
             standard = Standard.at(max(bench.replay.recording.epsilon, reader.kernel_epsilon))
@@ -72,14 +74,14 @@ def estimate_gaps(
 
     One slope along the gradient gives the part of the truth that lies along it. Random slopes give the rest.
     """
-    stencil = Stencil.WITH_ERROR if with_error or not reader.exact else Stencil.CENTRAL
+    stencil = Stencil.WITH_ERROR if with_error or not reader.wide else Stencil.ONE_SIDED
     along, along_error, setting = _along(reader, profile, [name for name in names if name not in null], stencil)
     scaling = scaling_for(reader, profile, names, null, setting)
     unit = scaling.change * len(names) ** 0.5
     slopes, rest, errors = list[float](), list[float](), list[float]()
     for _ in range(directions):
         direction = profile.direction(scaling)
-        clean = reader.exact and errors and rms(errors) <= AGREEMENT * rms(slopes)
+        clean = with_error and reader.exact and errors and rms(errors) <= AGREEMENT * rms(slopes)
         slope, error = reader.read(direction, Stencil.CENTRAL if clean else stencil)
         slopes.append(slope / unit)
         rest.append((slope - along * reader.replay.peers.total(direction.dot(profile.gradients))) / unit)
@@ -91,7 +93,8 @@ def estimate_gaps(
         across = across_error = 0.0
     size, true = hypot((1 - along) * length, across), hypot(along * length, across)
     error = hypot(along_error * length, across_error)
-    if true <= MARGIN * error and rms(errors) * unit > CLEARANCE**0.5 * reader.digit:
+    crooked = rms(slopes) <= MARGIN * rms(errors) if reader.exact else true <= MARGIN * error
+    if crooked and rms(errors) * unit > CLEARANCE**0.5 * reader.digit:
         error = inf  # the loss moved, and not along a line: a chaotic one does that at any step
     spread = across * across / size / (2 * directions) ** 0.5 if size else 0.0
     gaps = {}
@@ -111,6 +114,6 @@ def _along(reader: SlopeReader, profile: Profile, names: Collection[str], stenci
         if expected := sum(step * profile.norm[name] for name, step in scaling.steps.items()):
             slope, error = reader.read(profile.direction(scaling, signed=False), stencil)
             readings.append((slope / expected, error / expected, setting))
-            if error < AGREEMENT * expected:
+            if MARGIN * error < standard_of(reader).tolerance * expected:
                 break
     return min(readings, key=lambda reading: reading[1], default=(0.0, 0.0, SETTINGS[0]))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import hypot
 
-from gradguard.constants import ACCUMULATION, DRIFT, MARGIN, ROUNDING_SAMPLES, TARGET, TOLERANCE
+from gradguard.constants import ACCUMULATION, COARSE_TOLERANCE, DRIFT, MARGIN, ROUNDING_SAMPLES, TARGET, TOLERANCE
 from gradguard.errors import Abort
 from gradguard.measurement import Gap, Link, Measurement, Probe, Question, Reference, Standard, Weight
 from gradguard.methods.bench import Bench
@@ -51,14 +51,14 @@ def compare_nearby(bench: Bench, question: Question) -> Iterator[Measurement]:
 
 def with_recalled_rounding(bench: Bench, gaps: Mapping[str, Gap]) -> dict[str, Gap]:
     """Rounding grows with the gradient, except around a true zero."""
-    recalled = dict(gaps)
+    recalled, negligible = dict(gaps), COARSE_TOLERANCE if bench.coarse else TOLERANCE
     for name in gaps.keys() & bench.rounding.keys():
         gap, earlier = gaps[name], bench.rounding[name]
-        if earlier.true > TOLERANCE * earlier.error:
+        if earlier.true > negligible * earlier.error:
             growth = gap.true / earlier.true
             errors = hypot(gap.error, growth * earlier.error), hypot(gap.error, growth * earlier.length_error)
             recalled[name] = replace(gap, error=errors[0], length_error=errors[1])
-        elif gap.true <= TOLERANCE * earlier.error:
+        elif gap.true <= negligible * earlier.error:
             recalled[name] = replace(gap, error=hypot(gap.error, earlier.error))
     return recalled
 

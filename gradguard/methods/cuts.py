@@ -13,14 +13,19 @@ from gradguard.step.capture import Gradients
 
 
 class Reconnected(SlopeReader):
-    """The slope that the loss would have if ``gradients`` were right and the ``free`` cuts were not there."""
+    """The slope that the loss would have if ``gradients`` were right and the ``free`` cuts were not there.
 
-    def __init__(self, held: LossReader, free: Collection[Site], gradients: Gradients) -> None:
+    Gradients that are known to be right need not be given, which halves the replays.
+    """
+
+    def __init__(self, held: LossReader, free: Collection[Site], gradients: Gradients | None) -> None:
         self.replay, self.plan, self.loss, self.kernel_epsilon = held.replay, held.plan, held.loss, held.kernel_epsilon
         self._held, self._free, self._gradients = held, free, gradients
 
     def read(self, direction: Direction, stencil: Stencil) -> Reading:
         free = self._held.read(direction, stencil, self._free)
+        if self._gradients is None:
+            return free
         held = self._held.misfit(direction, stencil, self._gradients)
         return Reading(free.slope - held.slope, free.error + held.error)
 
@@ -30,7 +35,7 @@ def effect(bench: Bench, question: Question) -> Iterator[Measurement]:
     profile = tested(bench, question)
     reader = Reconnected(bench.loss_reader(question.reference), question.sites, profile.gradients)
     scaling = scaling_for(reader, profile, question.tensors, question.null)
-    clean = Stencil.ONE_SIDED if is_linear_along(reader, profile, scaling) else Stencil.CENTRAL
+    clean = Stencil.ONE_SIDED if is_linear_along(profile, scaling) else Stencil.CENTRAL
     reading = reader.misfit(
         profile.direction(scaling), clean if reader.exact else Stencil.WITH_ERROR, profile.gradients
     )

@@ -14,7 +14,7 @@ def glance(bench: Bench, question: Question) -> Iterator[Measurement]:
     profile, reader = tested(bench, question), bench.reader(question.reference)
     if reader.wide:
         scaling = scaling_for(reader, profile, question.tensors, question.null)
-        one_sided = not question.setting and is_linear_along(reader, profile, scaling)
+        one_sided = not question.setting and is_linear_along(profile, scaling)
         stencil = Stencil.ONE_SIDED if one_sided else Stencil.CENTRAL
         gaps = shared_out(reader.misfit(profile.direction(scaling), stencil, profile.gradients), profile, scaling)
         yield Measurement(question, gaps, Probe.RANDOM, Weight.GLANCE, standard_of(reader))

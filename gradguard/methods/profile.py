@@ -59,14 +59,15 @@ class Profile:
         return [self.norm[name] * self.extent(name, aligned=aligned) for name in names if self.norm[name] > 0]
 
     def direction(self, scaling: Scaling, *, signed: bool = True) -> Direction:
-        """A fresh direction. Aligned ones get a random sign per tensor, so that faults do not cancel."""
+        """A fresh direction. Aligned ones get random signs, so that distant faults do not cancel."""
         noise = Noise(self._replay.next_seed())
         if not scaling.aligned:
             return self._random_direction(scaling, noise)
         parts: dict[str, Part] = {}
-        for name, step in scaling.steps.items():
+        signs = _signs(noise, len(scaling.steps))
+        for (name, step), sign in zip(scaling.steps.items(), signs, strict=True):
             if (gradient := self.gradients[name]) is not None:
-                sign = noise.choices.choice((-1, 1)) if signed and self._replay.peers.size == 1 else 1
+                sign = sign if signed and self._replay.peers.size == 1 else 1
                 parts[name] = AlignedPart(gradient, self.norm[name], sign * step)
         return Direction(parts, stride=scaling.stride)
 
@@ -84,8 +85,12 @@ class Profile:
             pending = {n: g for n, g in pending.items() if abs(dots[n]) < LEAST_OVERLAP * parts[n].step * self.norm[n]}
             if redraws_left:
                 parts.update({name: RandomPart(noise, parts[name].step) for name in pending})
-        signs = [noise.choices.choice((-1, 1)) for _ in range(0, len(dots), NEIGHBOURS)]
-        for position, (name, dot) in enumerate(dots.items()):
-            if dot * signs[position // NEIGHBOURS] < 0:
+        for (name, dot), sign in zip(dots.items(), _signs(noise, len(dots)), strict=True):
+            if dot * sign < 0:
                 parts[name].step, dots[name] = -parts[name].step, -dot
         return Direction(parts, stride=scaling.stride, known=(self.gradients, sum(dots.values())))
+
+
+def _signs(noise: Noise, count: int) -> list[int]:
+    signs = [noise.choices.choice((-1, 1)) for _ in range(0, count, NEIGHBOURS)]
+    return [signs[position // NEIGHBOURS] for position in range(count)]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from math import cbrt
 from statistics import median
 
-from gradguard.constants import CLEARANCE, LONGEST_STEP, STEP_RATIO
+from gradguard.constants import AGREEMENT, CLEARANCE, LONGEST_STEP, STEP_RATIO
 from gradguard.methods.profile import Profile, Scaling
 from gradguard.methods.readers import PropagatedReader, SlopeReader
 
@@ -52,6 +52,6 @@ def _change(reader: SlopeReader, profile: Profile, reaches: list[float]) -> floa
     return float(min(max(usual, CLEARANCE * rounding), within_reach))
 
 
-def is_linear_along(reader: SlopeReader, profile: Profile, scaling: Scaling) -> bool:
+def is_linear_along(profile: Profile, scaling: Scaling) -> bool:
     """Whether the steps are so short that a difference on one side is enough."""
-    return all(step <= 2 * cbrt(reader.epsilon) * profile.extent(name) for name, step in scaling.steps.items())
+    return all(step <= AGREEMENT / 2 * profile.extent(name) for name, step in scaling.steps.items())

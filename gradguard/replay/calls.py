@@ -37,7 +37,8 @@ _METADATA = frozenset(
     + _methods("size dim numel stride is_contiguous is_floating_point is_complex __len__ get_device")
     + [torch.is_floating_point, torch.is_complex, torch.numel]
 )
-_RAW_MEMORY = frozenset(_methods("data_ptr numpy untyped_storage tolist __array__ __dlpack__"))
+_ADDRESSES = frozenset(_methods("data_ptr untyped_storage"))
+_RAW_MEMORY = _ADDRESSES.union(_methods("numpy tolist __array__ __dlpack__"))
 _TO_NUMPY = frozenset(_methods("numpy __array__"))
 _UNSEEN_READS = frozenset(
     [*_RAW_MEMORY, *FROM_NUMBERS, torch.asarray, *_methods("new apply_ map_ map2_ storage __deepcopy__ __reduce_ex__")]
@@ -92,7 +93,7 @@ class CallMode(TorchFunctionMode):
         context = self._context
         if context.native.recording:
             context.recording.outline.add(hash((getattr(func, "__name__", ""), _calling_line())))
-            context.note(opaque=func in _RAW_MEMORY)
+            context.note(opaque=func in _RAW_MEMORY, addresses=func in _ADDRESSES)
             context.recording.needs_grad |= func in NEEDS_GRAD
             if self._plan.backward and not (context.recording.compiled or context.in_backward):
                 context.recording.compiled = any(map(_torch.is_compile_wrapper, context.locator.frames()))

@@ -65,11 +65,14 @@ class Context:
         node = _torch.running_node() if self.in_backward else None
         return None if node is None else node.name()
 
-    def note(self, *, opaque: bool = False, branches: bool = False, communicates: bool = False) -> None:
+    def note(
+        self, *, opaque: bool = False, addresses: bool = False, branches: bool = False, communicates: bool = False
+    ) -> None:
         if self.native.recording:
             self.recording.communicates |= communicates
             for kernel in self.kernels:
                 kernel.opaque |= opaque
+                kernel.reads_addresses |= addresses
                 kernel.branches += branches
                 self.recording.kernel_branches = max(self.recording.kernel_branches, kernel.branches)
                 kernel.communicates |= communicates

@@ -6,6 +6,7 @@ the change in its inputs with a much larger local step, and scales that response
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from math import sqrt
 from typing import Any
 
@@ -14,10 +15,10 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.constants import KERNEL_STEP, MARGIN, TARGET
-from gradguard.errors import Abort
+from gradguard.errors import Abort, is_out_of_memory
 from gradguard.replay.context import Context
 from gradguard.replay.recording import KernelCall
-from gradguard.tensors import EPSILON, overwrite, same_bits, tensors_in, widening
+from gradguard.tensors import EPSILON, is_coarse, overwrite, same_bits, tensors_in, widening
 
 
 class NativeKernel:
@@ -30,17 +31,46 @@ class NativeKernel:
         }
         self._slots = [i for i in slots if i in self._dtypes or self._leaves[i].requires_grad]
         self._wider = widening(context.plan.dtype)
+        self._autocast, self._inputs = kernel.autocast, list[Tensor]()
         self._in_place: dict[int, int] = {}
         """For each result that is one of the inputs, which."""
         self._epsilon = max((EPSILON[dtype] for dtype in kernel.dtypes if dtype in EPSILON), default=0.0)
 
     def __call__(self) -> Any:
+        if is_coarse(self._epsilon) and not self._context.plan.native_kernels:
+            if self._kernel.takes_float32 is None:
+                self._kernel.takes_float32 = not self._kernel.reads_addresses and self._is_the_same_in_float32()
+            if self._kernel.takes_float32:
+                self._go_float32()
         results = iter(Bridge.apply(self, *(self._leaves[i] for i in self._slots)))
         self._context.kernel_epsilons.append(self._epsilon)
         leaves = [next(results) if isinstance(leaf, Tensor) else leaf for leaf in self._result]
         for position, slot in self._in_place.items():
             leaves[position] = self._leaves[slot].copy_(leaves[position])
         return _torch.unflatten(leaves, self._result_structure)
+
+    def _go_float32(self) -> None:
+        wider = widening(torch.float32)
+        self._dtypes = {slot: wider.get(dtype, dtype) for slot, dtype in self._dtypes.items()}
+        self._epsilon, self._autocast = EPSILON[torch.float32], None
+
+    def _is_the_same_in_float32(self) -> bool:
+        """Whether a 16-bit kernel takes float32, computes the same there, and keeps the further digits."""
+        values, twin = [self._leaves[slot] for slot in self._slots], copy(self)
+        twin._go_float32()
+        try:
+            with self._inside(), torch.no_grad(), _torch.without_function_modes():
+                native = self._evaluate(self._narrow(values))
+                rounded, fine = (twin._evaluate(twin._narrow(inputs)) for inputs in (self._narrow(values), values))
+                pairs = [triple for triple in zip(native, rounded, fine, strict=True) if triple[0].dtype in EPSILON]
+                same = all((b - a).norm() <= MARGIN * self._epsilon * b.norm() for a, b, _ in pairs)
+                return same and any(
+                    not (torch.equal(b, c) or torch.equal(c, c.to(a.dtype).to(c.dtype))) for a, b, c in pairs
+                )
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return False
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs, and those of them that carry no gradient."""
@@ -96,7 +126,7 @@ class NativeKernel:
             leaves[slot] = value
         args, kwargs = _torch.unflatten(leaves, self._structure)
         self._kernel.generators.restore()
-        dtype, device = self._kernel.autocast, tensors_in(leaves)[0].device.type
+        dtype, device = self._autocast, tensors_in(leaves)[0].device.type
         with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
             self._result, self._result_structure = _torch.flatten(self._run(*args, **kwargs))
         returned = {id(leaf): position for position, leaf in enumerate(self._result)}

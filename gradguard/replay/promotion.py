@@ -72,6 +72,7 @@ class Promotion:
         dtypes = [dtype if t.dtype in EPSILON and not t.is_complex() else t.dtype for t in tensors_in((args, kwargs))]
         with _torch.unobserved():
             kernel = KernelCall(func.__name__, dtypes, None, GlobalGenerators(self._context.devices, host=False))
+        kernel.takes_float32 = False  # that has been tried
         return NativeKernel(self._context, kernel, func, (args, kwargs))()
 
     def _is_idle_cast(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

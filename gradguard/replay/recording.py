@@ -29,6 +29,9 @@ class KernelCall:
     generators: GlobalGenerators
     opaque: bool = False
     """It computes outside PyTorch's own operators, where a wider dtype may be misread."""
+    reads_addresses: bool = False
+    """It takes raw pointers, which say nothing of a dtype, so no other one is tried."""
+    takes_float32: bool | None = None
     branches: int = 0
     communicates: bool = False
 

@@ -45,7 +45,7 @@ class Layout:
         self._container: Any = next((base for base in CONTAINERS if issubclass(kind, base)), None)
         self._fields = {
             name: field
-            for base in reversed(kind.__mro__)
+            for base in reversed(kind.__mro__ if kind not in CONTAINERS else ())
             for name, field in vars(base).items()
             if self._is_field(name, field)
         }
@@ -56,6 +56,8 @@ class Layout:
 
     def read(self, value: Any) -> list[Any]:
         base = self._container
+        if base is self._kind and not value:  # each module has a dozen
+            return []
         fields = [_get(field, value) for field in self._fields.values()]
         if base in (dict, OrderedDict):
             return [*fields, *chain.from_iterable(base.items(value))]
@@ -215,6 +217,27 @@ class Resumable(Frozen):
 
 _FROZEN = (tuple, frozenset, functools.partial, FunctionType, MethodType, BuiltinMethodType, MethodWrapperType)
 _TRANSPARENT = (object, defaultdict, SimpleNamespace, CellType, *CONTAINERS)
+
+
+class Fingerprint:
+    """Tells at the speed of C whether any of many objects has changed."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self._values, self._dicts = values, [value for value in values if type(value) in (dict, OrderedDict)]
+        self._sized = [value for value in values if type(value) in CONTAINERS]
+        self._sizes, self._items = self._read()
+
+    @staticmethod
+    def covers(value: Any) -> bool:
+        kind = type(value)
+        return kind in CONTAINERS or (type(layout_of(value)) is Layout and not issubclass(kind, CONTAINERS))
+
+    def _read(self) -> tuple[list[int], list[Any]]:
+        return list(map(len, self._sized)), [*gc.get_referents(*self._values), *chain.from_iterable(self._dicts)]
+
+    def holds(self) -> bool:
+        sizes, items = self._read()
+        return sizes == self._sizes and len(items) == len(self._items) and all(map(operator.is_, items, self._items))
 
 
 def layout_of(value: Any) -> Layout:

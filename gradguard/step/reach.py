@@ -21,6 +21,8 @@ MOST_ITEMS, MOST_OBJECTS = 1000, 100_000
 """A longer container is a data store, as is any that is met after this many objects. It is not entered on a guess."""
 LARGE = 4 << 20
 """Bytes. Nor is a larger tensor or array copied on a guess."""
+COPY_BUDGET = 32 << 20
+"""Bytes of tensors, and of arrays, that are. A replay's writes to the rest are journalled."""
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), object, torch.dtype, torch.device, torch.Size})
 _PROCESS_WIDE = ("logging", "threading", "torch._", "torch.distributed", "gradguard.", "wandb", "numpy")
@@ -60,7 +62,7 @@ class Reach:
     """Every table is keyed by ``id``. ``whole`` has the paths of large things that are known to matter."""
 
     def __init__(self, skip: Callable[[Any], bool] = lambda value: False, whole: Collection[str] = ()) -> None:
-        self.skip, self._whole = skip, whole
+        self.skip, self._whole, self._copied = skip, whole, 0
         self.objects: dict[int, Any] = {}
         self.contents: dict[int, list[Any]] = {}
         """What each holder referred to when it was found."""
@@ -122,11 +124,14 @@ class Reach:
     def _is_large(self, value: Any, whole: bool) -> bool:
         kind = type(value)
         if issubclass(kind, np.ndarray) and value.dtype != object:
-            return bool(value.nbytes > LARGE)
-        if whole or not issubclass(kind, (*CONTAINERS, tuple, np.ndarray)) or self._is_attributes(id(value)):
+            self._copied += value.nbytes * (value.nbytes <= LARGE)
+            return bool(value.nbytes > LARGE or self._copied > COPY_BUDGET)
+        if whole or not issubclass(kind, (*CONTAINERS, tuple, np.ndarray)):
             return False
         size = value.size if issubclass(kind, np.ndarray) else len(value)
-        return bool(size > (MOST_ITEMS if len(self.objects) < MOST_OBJECTS else 0))
+        return bool(size > (MOST_ITEMS if len(self.objects) < MOST_OBJECTS else 0)) and not self._is_attributes(
+            id(value)
+        )
 
     def _is_attributes(self, key: int) -> bool:
         place = self._found_at[key]

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.step.reach import LARGE
+from gradguard.step.reach import COPY_BUDGET, LARGE
 from gradguard.tensors import is_plain, overwrite, same_bits
-
-COPY_BUDGET = 32 << 20
-"""Bytes of tensors that are copied on a guess, smallest first. A replay's writes to the rest are journalled."""
 
 
 class TensorState:

@@ -14,9 +14,9 @@ import numpy as np
 
 from gradguard import _torch
 from gradguard.step.arrays import JournalledArray
-from gradguard.step.contents import Frozen, Generator, Native, Resumable, layout_of
+from gradguard.step.contents import Fingerprint, Frozen, Generator, Native, Resumable, layout_of
 from gradguard.step.iterators import Item
-from gradguard.step.reach import ATOMS, MOST_OBJECTS, Reach
+from gradguard.step.reach import ATOMS, Reach
 from gradguard.step.understudies import Irreversible, for_store, for_stream
 
 
@@ -37,7 +37,8 @@ class View:
         """Holders that are rewound in place, and refer to something that is replaced."""
         self._locked: dict[int, Any] = {}
         self._busy: set[int] = set()
-        self._quiet_passes = 0
+        """Holders that are looked at one by one in each rewind. Most never change, and a fingerprint covers those."""
+        self._others: Fingerprint | None = None
         self._made: dict[int, Any] = {}
         self._undo: dict[int, list[Callable[[], object]]] = {}
         self._take_in(list(reach.objects))
@@ -52,12 +53,13 @@ class View:
         return self._made[key]
 
     def rewind(self) -> None:
-        """Among very many objects, only those that earlier replays have changed are looked at again."""
         self._undo_arrays()
         self._made = {}
-        everything = len(self._present) < MOST_OBJECTS / 10 or self._quiet_passes < 2
-        self._quiet_passes += 1
-        self._fill([*(self._present if everything else self._busy | self._altered), *self._twins])
+        if self._others is not None and self._others.holds():
+            self._fill([*self._busy, *self._twins])
+        else:
+            self._fill([*self._present, *self._twins])
+            self._others = Fingerprint([self._reach.objects[key] for key in self._present if key not in self._busy])
         for array in self._locked.values():
             array.flags.writeable = False
 
@@ -95,6 +97,7 @@ class View:
                 continue
             if key not in self.shared:
                 self._present[key] = layout.read(value)
+                self._busy.update(() if Fingerprint.covers(value) else (key,))
                 if not self._replaced.isdisjoint(map(id, reach.contents[key])):
                     self._altered.add(key)
                 continue
@@ -150,7 +153,7 @@ class View:
         keys = [*also, *islice(reversed(reach.objects), len(reach.objects) - known)]
         self.shared.update(keys if store in self.shared else ())
         self._take_in(keys)
-        self._quiet_passes = 0
+        self._others = None
         return [key for key in keys if key in self._twins or key in self._altered]
 
     def _fill(self, keys: list[int]) -> None:
@@ -163,7 +166,7 @@ class View:
                 contents = [self.see(item) for item in contents]
             if (key in later or key not in self._kept) and not layout.holds(target, contents):
                 layout.write(target, contents)
-                self._busy.add(key)
+                self._busy.update(() if key in self._twins else (key,))
                 if not isinstance(layout, Generator) and key not in later and not layout.holds(target, contents):
                     raise Irreversible(self._reach.path(key))
 

@@ -81,7 +81,9 @@ class Head(nn.Module):
 def draw_nodes(rng, width):
     """Value 0 is the stem's, and value ``i + 1`` is node ``i``'s."""
     nodes = []
-    for latest in range(rng.randint(3, 10)):
+    for latest in range(
+        rng.choices(range(1, 11), [0.6**size for size in range(10)])[0]
+    ):  # small ones show the most a second
         sources = [latest if rng.random() < 0.8 else rng.randint(0, latest)]
         if latest and rng.random() < 0.3:
             unused = set(range(latest + 1)).difference(sources, *(node.sources for node in nodes))
