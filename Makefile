@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PINNED := -c constraints.txt
 
-.PHONY: demo test lint bench operators libraries versions install-check screenshot
+.PHONY: demo test lint fuzz bench operators libraries versions install-check screenshot
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -14,6 +14,9 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+fuzz: .venv/.test
+	$(BIN)/python -m tests.fuzz --jobs 2 $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(PARTS)

@@ -105,6 +105,12 @@ def is_plain(tensor: Tensor) -> bool:
     return not torch.nn.parameter.is_lazy(tensor) and is_strided(tensor) and not (tensor.is_meta or tensor.is_quantized)
 
 
+def is_quantised(tensor: Tensor) -> bool:
+    """Whether this is a wrapper that keeps its values as integers or 8-bit floats, where no small shift shows."""
+    inner = [] if is_strided(tensor) else tensors_in(vars(tensor))
+    return bool(inner) and max(inner, key=Tensor.numel).dtype not in EPSILON
+
+
 def storage_address(tensor: Tensor) -> int:
     """Zero for tensors that have no plain storage."""
     try:

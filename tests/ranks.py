@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 import traceback
 import warnings
 from datetime import timedelta
@@ -17,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 
 import gradguard
 from gradguard import BrokenGradientError, GradGuard
-from tests.helpers import Apply, Net, assert_passes, batches, bits, fit, harmless, line_of, sound_and_caught
+from tests.helpers import Apply, Net, Scale, assert_passes, batches, bits, fit, harmless, line_of, sound_and_caught
 
 RANK = int(os.environ.get("RANK", 0))
 SCENARIOS = {}
@@ -153,6 +154,39 @@ def an_exception_on_one_rank_strands_nobody():
             run = harmless(lambda kind=kind, trip=trip: kind(Apply(trip)), data=own_batches, trainer=ddp())
             assert run.verdicts == ["inconclusive"] * 3
             assert run.reports[0].rank == 1
+
+
+@scenario
+def a_forgotten_weight():
+    class Forgetful(Scale):
+        @staticmethod
+        def backward(ctx, grad):
+            return None, None
+
+    class Forgetting(Net):
+        def forward(self, x):
+            return super().forward(x) + Forgetful.apply(self.gain, 1.0)
+
+    def build():
+        module = Forgetting()
+        module.gain = nn.Parameter(torch.zeros(4))
+        return module
+
+    run = harmless(build, data=own_batches, trainer=ddp(), accumulate_grad_batches=2)
+    assert [list(report.broken) for report in run.reports] == [["gain"]] * 3
+
+
+@scenario
+def one_rank_out_of_time_stops_both():
+    for kind in (Net, Gathering):
+
+        def stall(x):
+            if RANK and gradguard.is_checking():
+                time.sleep(2.1)
+            return x
+
+        run = harmless(lambda kind=kind: kind(Apply(stall)), {"max_seconds": 2}, lambda: own_batches(1), ddp())
+        assert run.verdicts == ["inconclusive"] and "ran out of time" in run.reports[0].reason
 
 
 @scenario

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import socket
 import threading
@@ -166,3 +167,16 @@ def test_the_alerts_hear_once_that_the_guard_is_blind():
         data=batches(6),
     )
     assert [(report.step, report.verdict) for report in heard] == [(2, "inconclusive")]
+
+
+def test_an_async_alert_is_awaited_also_where_a_loop_is_running():
+    async def alert(report):
+        await asyncio.sleep(0)
+        heard.append(report.verdict)
+
+    async def notebook():
+        fit(Net(2.0), GradGuard(alerts=[alert], on_failure="warn", evidence=False))
+
+    heard = []
+    asyncio.run(notebook())
+    assert heard == ["fail"]

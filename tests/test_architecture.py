@@ -1,6 +1,7 @@
 import ast
 import graphlib
 
+from gradguard import constants
 from tests.helpers import ROOT
 
 BASE = [
@@ -19,18 +20,20 @@ FLOW = [*BASE, "step", "replay", "methods", "decide", "diagnosis", "check", "out
 FLOW += ["callbacks", "__init__"]
 
 
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text())
+    for path in (ROOT / "gradguard").rglob("*.py")
+}
+
+
 def imports():
-    """Each module's imports, also those inside functions. Those for annotations alone do not count."""
-    for path in (ROOT / "gradguard").rglob("*.py"):
-        tree = ast.parse(path.read_text())
-        tree.body = [
-            node for node in tree.body if not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test))
-        ]
+    """Each module's imports, also those inside functions and those for annotations alone."""
+    for module, tree in MODULES.items():
         found = [a.name for node in ast.walk(tree) if isinstance(node, ast.Import) for a in node.names]
         found += [
             f"{node.module}.{a.name}" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for a in node.names
         ]
-        yield ".".join(path.relative_to(ROOT).with_suffix("").parts), found
+        yield module, found
 
 
 def test_no_import_points_backwards():
@@ -46,6 +49,61 @@ def test_there_is_no_import_cycle():
     assert list(graphlib.TopologicalSorter(graph).static_order())
 
 
-def test_only_the_callbacks_import_lightning():
+def test_only_its_host_imports_lightning():
     users = {module for module, found in imports() if any(name.split(".")[0].endswith("lightning") for name in found)}
     assert users == {"gradguard.hosts.lightning._lightning"}
+
+
+def callers_of(name):
+    functions = [(m, f) for m, tree in MODULES.items() for f in ast.walk(tree) if isinstance(f, ast.FunctionDef)]
+    calls = [(m, f, node) for m, f in functions for node in ast.walk(f) if isinstance(node, ast.Call)]
+    return {f"{module}.{function.name}" for module, function, call in calls if ast.unparse(call.func) == name}
+
+
+def test_one_place_decides_a_verdict_and_one_builds_a_report():
+    assert callers_of("Judgement") == {"gradguard.decide.judge.judge"}
+    assert callers_of("Report") == {"gradguard.decide.reporting.report_on"}
+    keywords = [node.arg for tree in MODULES.values() for node in ast.walk(tree) if isinstance(node, ast.keyword)]
+    assert "verdict" not in keywords
+
+
+def test_the_judge_reads_no_hint_and_no_replay():
+    used = {
+        name.split(".")[1]
+        for m, found in imports()
+        if m.endswith(("judge", "findings"))
+        for name in found
+        if "." in name
+    }
+    assert not used & {"step", "replay", "methods", "guard"}
+    assert not any("hints" in name for module, found in imports() if module.endswith("judge") for name in found)
+
+
+def test_at_most_25_numbers_can_change_a_verdict_and_each_says_why():
+    body = MODULES["gradguard.constants"].body[1:]
+    assert len([name for name in vars(constants) if name.isupper()]) == len(body) / 2 <= 25
+    assert all(isinstance(reason.value.value, str) for reason in body[1::2])
+
+
+DECIDING = (
+    "decide",
+    "methods",
+    "check",
+    "measurement",
+    "native_kernels",
+    "standalone.compare",
+    "standalone.vjp_entries",
+)
+LAYOUT = {"gradguard.methods.directions": {4099, 15, 256, 13, 12}}
+"""How a random pattern is stored, and the variance that it is divided by."""
+
+
+def test_the_code_that_measures_and_decides_has_no_number_of_its_own():
+    for module, tree in MODULES.items():
+        if any(part in module for part in DECIDING) and not module.endswith(("checker", "recheck")):
+            wording = [f for f in ast.walk(tree) if getattr(f, "name", "") in ("_worst_entries", "_misdirected_sum")]
+            nodes = set(ast.walk(tree)).difference(*map(ast.walk, wording))
+            numbers = {
+                node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) in (int, float)
+            }
+            assert not numbers - {0, 0.5, 1, 2} - LAYOUT.get(module, set()), module

@@ -17,7 +17,7 @@ import gradguard
 from gradguard import BrokenGradientError, GradGuard, GradGuardWarning
 from gradguard.guard.schedule import Schedule
 from gradguard.replay.operators import OperatorMode
-from tests.helpers import FIRST, Apply, Fault, Net, assert_passes, batches, bits, first_report, fit, harmless, trace_of
+from tests.helpers import FIRST, Apply, Fault, Net, assert_passes, batches, bits, first_report, fit, harmless
 
 
 def deep(layers, factor=1.0):
@@ -304,7 +304,8 @@ def test_fast_dev_run_is_a_preflight():
 def test_nothing_of_the_guard_stays_on_the_trainer():
     trainer = fit(module := Net(), guard := GradGuard())
     assert not {"training_step", "backward"} & {*vars(trainer.strategy), *vars(trainer.precision_plugin)}
-    assert trace_of(module, trainer)
+    assert not trainer.optimizers[0]._optimizer_step_pre_hooks
+    assert not any(parameter._backward_hooks for parameter in module.parameters())
     assert len(pickle.loads(pickle.dumps(guard)).reports) == 1
 
 
@@ -318,6 +319,9 @@ def test_nothing_of_the_guard_stays_on_the_trainer():
         ({"every_n_steps": True}, TypeError, "whole number"),
         ({"max_overhead": 5}, ValueError, "0.01 for 1%"),
         ({"max_overhead": float("nan")}, ValueError, "max_overhead"),
+        ({"max_seconds": 0}, ValueError, "above 0"),
+        ({"max_seconds": "1m"}, TypeError, "number of seconds"),
+        ({"evidence": "nowhere://x"}, ValueError, "cannot be opened"),
         ({"max_tensors": -1}, ValueError, "max_tensors"),
         ({"include": [3]}, TypeError, "globs"),
         ({"allow": [nn.Tanh()]}, TypeError, "classes"),
@@ -338,6 +342,8 @@ def test_a_wrong_option_is_refused_at_construction(options, error, words):
         ({"include": ["frist.*"]}, "closest names are 'first"),
         ({"exclude": ["last"]}, r"write 'last\.\*'"),
         ({"allow": ["midle"]}, "closest names are 'middle'"),
+        ({"allow": ["tests.helpers.Scael"]}, "Nor is it the path of a class.*Scael"),
+        ({"allow": ["tests.helpers.batches"]}, "Nor is it a Module"),
         ({"include": "first.*", "exclude": "*"}, "no parameter to check"),
     ],
 )

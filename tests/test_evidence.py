@@ -5,6 +5,7 @@ from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -155,3 +156,23 @@ def test_recheck_repeats_the_epoch_and_the_step_and_says_nothing_itself(caplog, 
     assert (report.verdict, report.step) == ("fail", 4)
     assert "Training goes on" not in str(report)
     assert not caplog.text and not recwarn.list
+
+
+def test_a_tilde_means_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert Path(failure(evidence="~/kept").evidence) == tmp_path / "home/kept/step-0"
+    assert recheck("~/kept/step-0", model(1.0))
+
+
+def test_an_address_that_fsspec_opens(tmp_path):
+    address = f"memory://{tmp_path.name}"
+    first, second = (failure(evidence=address).evidence for _ in range(2))
+    assert [recheck(folder, model(factor)).verdict for folder, factor in ((first, 1.5), (second, 1.0))] == [
+        "fail",
+        "pass",
+    ]
+    system, path = fsspec.url_to_fs(address)
+    assert [name.removeprefix(path) for name in system.find(path)] == [
+        f"/step-0{copy}/{name}" for copy in (".1", "") for name in ("report.json", "state.pt")
+    ]
+    assert not list(Path().iterdir())

@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 
 import lightning.pytorch.cli
+import numpy as np
 import pytest
 import pytorch_lightning.cli
 import torch
@@ -127,3 +128,9 @@ trainer:
     if package is pytorch_lightning:
         cli.trainer.fit(cli.model)
         assert [report.checked for report in guard.reports] == [("first.weight", "last.weight")] * 2
+
+
+def test_numpy_numbers_as_options_leave_a_checkpoint_that_loads_safely():
+    guard = GradGuard(every_n_steps=np.int64(2), max_tensors=np.int32(3), max_overhead=np.float32(0.1))
+    fit(Net(), guard).save_checkpoint("last.ckpt")
+    assert guard.state_key in torch.load("last.ckpt", weights_only=True)["callbacks"]

@@ -276,3 +276,8 @@ def test_a_loss_that_pulls_from_an_iterator_loses_no_item():
 
 def test_the_default_step_stays_inside_the_domain():
     np.testing.assert_allclose(numerical_jacobian(np.log, np.array([1e-7, 1.0])), np.diag([1e7, 1]), rtol=1e-6)
+
+
+def test_compare_reports_a_function_that_it_cannot_run_again():
+    gains = (2.0 for _ in range(9))
+    assert "gains" in compare(lambda x: x * next(gains), lambda x: 2 * x, rand(3)).reason

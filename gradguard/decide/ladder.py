@@ -34,7 +34,6 @@ LADDER: list[tuple[Callable[[Inquiry], Iterator[Reference]], list[Rung]]] = [
             Rung(questions.rule, joint.glance, 2),
             Rung(questions.rule_carefully, joint.at_random, DIRECTIONS),
             Rung(questions.rule_by_size, joint.along_gradients, DIRECTIONS),
-            Rung(questions.zeros, joint.at_random, DIRECTIONS),
             Rung(questions.balance, joint.at_random, DIRECTIONS),
             Rung(questions.balance_by_size, joint.along_gradients, DIRECTIONS),
             Rung(questions.between_kernels, joint.at_random, DIRECTIONS),

@@ -39,21 +39,27 @@ def whole(inquiry: Inquiry, reference: Reference) -> Questions:
 
 
 def _in_rounds(inquiry: Inquiry, link: Link, reference: Reference, pending: Callable[[], list[str]]) -> Questions:
-    """Faint tensors move far, and so go after the others. Only a propagated difference loses no digits to that."""
-    bench, names = inquiry.bench, pending()
-    first = names if reference.propagated else [name for name in names if not _moves_far(inquiry, name)] or names
-    yield from inquiry.ask(link, first, reference)
-    missed = set(first) <= set(pending())
-    # A gradient of zero moves far too, so that the loss's curvature may show on one side.
-    curved = not inquiry.sample.zero.isdisjoint(first) and bench.has_reader(reference) and not reference.propagated
-    if not missed or (curved and bench.reader(reference).exact):
-        yield from inquiry.ask(
-            link, filter(bench.is_within_reach, first if missed else pending()), reference, setting=1
-        )
+    """A round that misses ends the matter. One that is too blunt for some tensors, or only one-sided, gets a second."""
+    bench = inquiry.bench
+    for names in _rounds(inquiry, pending(), together=reference.propagated):
+        yield from inquiry.ask(link, names, reference)
+        left = [name for name in pending() if name in names]
+        if len(left) < len(names) or inquiry.sample.zero.issuperset(names):
+            yield from inquiry.ask(link, filter(bench.is_within_reach, left), reference, setting=1)
+        if set(names) <= set(pending()):
+            return
 
 
-def _moves_far(inquiry: Inquiry, name: str) -> bool:
-    return inquiry.bench.profile().is_faint(name) and not inquiry.judgement.rulings[name].null
+def _rounds(inquiry: Inquiry, names: list[str], *, together: bool = False) -> list[list[str]]:
+    """Faint tensors move far, and those whose gradient is zero further still, so each kind goes on its own.
+
+    A propagated difference loses no digits to a faint tensor, and one that the step never uses changes nothing.
+    """
+    bench, rulings = inquiry.bench, inquiry.judgement.rulings
+    zero = [name for name in names if name in inquiry.sample.zero and name in bench.used]
+    faint = [] if together else [name for name in names if bench.profile().is_faint(name) and not rulings[name].null]
+    apart = {*zero, *faint}
+    return list(filter(None, ([name for name in names if name not in apart], faint, zero)))
 
 
 def run(inquiry: Inquiry, reference: Reference) -> Questions:
@@ -107,16 +113,6 @@ def between_kernels(inquiry: Inquiry, reference: Reference) -> Questions:
         yield from inquiry.ask(Link.RULE, inquiry.sample.tensors, spared)
 
 
-def zeros(inquiry: Inquiry, reference: Reference) -> Questions:
-    """Beside other tensors, a native-dtype kernel allowed those without a gradient only a short step."""
-    for name in inquiry.sample.zero:
-        for finding in inquiry.judgement.rulings[name].grounds[:1]:
-            if not finding.reference.balanced and not inquiry.bench.reader(finding.reference).exact:
-                names = [name for name in inquiry.sample.tensors if name in inquiry.sample.zero]
-                yield from inquiry.ask(Link.RULE, names, finding.reference)
-            return
-
-
 def _pending(inquiry: Inquiry, reference: Reference) -> list[str]:
     link = Link.WHOLE if reference.compiled else Link.RULE
     names = _behind_compiled_code(inquiry) if reference.compiled else inquiry.lacking(link, reference)
@@ -134,13 +130,11 @@ def _behind_compiled_code(inquiry: Inquiry) -> list[str]:
 
 
 def at_each_step(inquiry: Inquiry, reference: Reference) -> Questions:
-    """With an error bar, at one step size after another. Faint tensors move far, and so go apart from the others."""
+    """With an error bar, at one step size after another."""
     link = Link.WHOLE if reference.compiled else Link.RULE
     for setting in SETTINGS:
-        names = _pending(inquiry, reference)
-        far = [name for name in names if _moves_far(inquiry, name)]
-        yield from inquiry.ask(link, [name for name in names if name not in far], reference, setting)
-        yield from inquiry.ask(link, far, reference, setting)
+        for names in _rounds(inquiry, _pending(inquiry, reference)):
+            yield from inquiry.ask(link, names, reference, setting)
 
 
 def in_size(inquiry: Inquiry, reference: Reference) -> Questions:

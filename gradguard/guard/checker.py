@@ -23,6 +23,7 @@ from gradguard.report import GRAVITY, Report
 from gradguard.step.capture import Backprop
 from gradguard.step.peers import Peers, Ranks, gather_from_ranks
 from gradguard.step.step import See, Start, Step
+from gradguard.tensors import is_quantised
 
 MOST_HALVINGS = 4
 
@@ -132,7 +133,7 @@ class Checker:
     def _step(self, start: Start, arguments: tuple[Any, ...], ordinal: int, peers: Peers, loss_fn: Any = None) -> Step:
         """The one place where a run's step is built."""
         host, states = self._host, start.tensors
-        tensors = self._tensors().items()
+        tensors = [(name, tensor) for name, tensor in self._tensors().items() if not is_quantised(tensor)]
         parameters = {n: t for n, t in tensors if t.requires_grad or (id(t) in states and states[id(t)].requires_grad)}
         run = (
             partial(host.run_again, arguments, ordinal)

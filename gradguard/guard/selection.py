@@ -10,7 +10,7 @@ from torch import Tensor
 from gradguard.guard.host import Host
 from gradguard.guard.options import Options
 from gradguard.step.capture import Backprop
-from gradguard.tensors import named_tensors
+from gradguard.tensors import is_quantised, named_tensors
 
 MOST_BACKWARDS = 4
 """Backward passes checked in one batch of manual optimization. The next check takes the next ones."""
@@ -40,7 +40,11 @@ class Selection:
 
     def eligible(self) -> dict[str, Tensor]:
         # Megatron-style kernels add to main_grad and hand autograd a dummy.
-        return {name: tensor for name, tensor in self.wanted().items() if not hasattr(tensor, "main_grad")}
+        return {
+            name: tensor
+            for name, tensor in self.wanted().items()
+            if not (hasattr(tensor, "main_grad") or is_quantised(tensor))
+        }
 
     @property
     def spans_updates(self) -> bool:

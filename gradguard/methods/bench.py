@@ -42,6 +42,7 @@ class Bench:
         self.widest, self.coarse = widest_dtype(replay.step.device), peers.any(is_coarse(recording.epsilon))
         self.has_kernels, self.kernel_branches = peers.any(recording.has_kernels), peers.max(recording.kernel_branches)
         self.draws_when_compiled = peers.any(recording.draws_when_compiled)
+        self.used = set(peers.union(recording.used))
         self.bit_exact = not peers.any(recording.loss != backprop.loss or is_coarse(recording.loss_epsilon))
         """Whether the replay gave the real loss to the last bit. 16 bits would agree by chance."""
         cuts = peers.union((site, source.own or self.excuses(site)) for site, source in recording.cuts.items())

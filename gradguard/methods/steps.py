@@ -27,16 +27,16 @@ def scaling_for(
     in_kernels = reader.wide and not reader.exact  # a native-dtype kernel takes steps of its own
     factor = 1.0 if in_kernels else (_WIDE_RATIO if reader.exact else STEP_RATIO) ** setting
     change = factor * _change(reader, profile, profile.reaches(active, aligned=aligned) or [0.0])
-    steps = {}
+    steps, clean = {}, reader.exact and not isinstance(reader, PropagatedReader)
     for name in (name for name in names if name in active or not aligned):
         norm, extent = profile.norm[name], profile.extent(name, aligned=aligned)
-        noisy = not reader.exact or isinstance(reader, PropagatedReader)
         if name in active:
             step = change / norm
-        elif noisy and (name in null or (active and not reader.exact)) and profile.typical(name):
+        elif (name in null or active) and not clean and profile.typical(name):
             step = change / profile.typical(name)  # a longer one would only add the reader's own rounding
         else:
-            step = min(factor * cbrt(reader.epsilon) * extent, change / norm if norm else extent)
+            share = cbrt(reader.epsilon) if active or name in null else LONGEST_STEP
+            step = min(factor * share * extent, change / norm if norm else extent)
         steps[name] = min(step, LONGEST_STEP * extent)
     return Scaling(change, steps, aligned, STEP_RATIO ** -SETTINGS.index(setting) if in_kernels else 1.0)
 
@@ -53,5 +53,6 @@ def _change(reader: SlopeReader, profile: Profile, reaches: list[float]) -> floa
 
 
 def is_linear_along(profile: Profile, scaling: Scaling) -> bool:
-    """Whether the steps are so short that a difference on one side is enough."""
-    return all(step <= AGREEMENT / 2 * profile.extent(name) for name, step in scaling.steps.items())
+    """Whether the steps are so short that a difference on one side is enough. A true zero changes no digit."""
+    steps = scaling.steps.items()
+    return all(step <= AGREEMENT / 2 * profile.extent(name) for name, step in steps if profile.norm[name])

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from gradguard import _torch
 from gradguard.replay.context import Context
 from gradguard.replay.cuts import Cuts, writes_first_argument
+from gradguard.replay.journal import UNSEEN
 from gradguard.replay.kernels import forward_alone, run_kernel
 from gradguard.replay.native_kernels import Bridge
 from gradguard.replay.plan import Run
@@ -19,7 +20,7 @@ from gradguard.replay.promotion import FROM_NUMBERS, NEEDS_GRAD, Promotion
 from gradguard.replay.shards import GatherShards
 from gradguard.replay.shortcuts import directly, learning
 from gradguard.replay.sites import definition
-from gradguard.replay.standins import source_of
+from gradguard.replay.standins import name_of, source_of
 from gradguard.report import Site
 from gradguard.tensors import map_tensors, tensors_in
 
@@ -99,7 +100,7 @@ class CallMode(TorchFunctionMode):
                 context.recording.compiled = any(map(_torch.is_compile_wrapper, context.locator.frames()))
         if func in _TO_NUMPY:  # NumPy's writes are unseen
             with _torch.unobserved():
-                context.journal.before_write(context.standins.peek(args[0]), "numpy")
+                context.journal.before_write(context.standins.peek(args[0]), UNSEEN)
 
     def function(self, cls: Any, apply: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A custom ``Function`` is being applied."""
@@ -130,6 +131,8 @@ class CallMode(TorchFunctionMode):
         args = map_tensors(redirect, args)
         if kwargs:
             kwargs = map_tensors(redirect, kwargs)
+        if self._context.native.recording:
+            self._context.recording.used.update(map(name_of, tensors_in((args, kwargs))))
         if self._context.standins.any_frozen and function not in _FLAG_SETTERS and not writes_first_argument(function):
             args, kwargs = map_tensors(self._context.standins.unless_frozen, (args, kwargs))
         if self._cuts.active:

@@ -64,7 +64,10 @@ class Imitation:
         return map_tensors(lambda tensor: self._round(tensor, form), args) if operator in PRODUCTS else args
 
     def results(self, operator: str, results: Any, asked: torch.dtype | None = None) -> Any:
-        return map_tensors(lambda out: self._round(out, asked or self._formats.of(operator, out.shape)), results)
+        def rounded(out: Tensor) -> Tensor:
+            return out if out.is_nested else self._round(out, asked or self._formats.of(operator, out.shape))
+
+        return map_tensors(rounded, results)
 
     def _round(self, value: Tensor, form: Format) -> Tensor:
         if value.dtype not in EPSILON or value.layout != torch.strided or value.is_neg():

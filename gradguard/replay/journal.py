@@ -12,6 +12,8 @@ from gradguard.step.reach import tensors_within
 from gradguard.step.snapshot import TensorState
 from gradguard.tensors import is_plain, storage_address
 
+UNSEEN = "unseen"
+"""In place of an operator's name, for a write that would bypass a stand-in too."""
 _ALONG_A_DIMENSION = frozenset({"index_copy_", "index_add_", "index_fill_"})
 _SCATTERS = frozenset({"scatter_", "scatter_add_", "scatter_reduce_"})
 _RESHAPES = frozenset({"resize_", "resize_as_", "set_", "squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_"})
@@ -29,7 +31,7 @@ class Journal:
             self._before_unusual_write(target)
         if not is_plain(target) or storage_address(target) in self.fresh:
             return
-        self.written += [] if operator == "numpy" else [target]
+        self.written += [] if operator == UNSEEN else [target]
         data = target.data
         self._undo.append(partial(_torch.set_version, target, _torch.version(target)))
         if operator in ("index_put_", "_index_put_impl_"):
@@ -57,6 +59,6 @@ class Journal:
         if type(target).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             for inner in tensors_within([_torch.local_part(target), vars(target)]):
                 if inner is not target:
-                    self.before_write(inner)
+                    self.before_write(inner, UNSEEN)
         elif not (target.is_meta or torch.nn.parameter.is_lazy(target)):
             self._undo.append(partial(torch.no_grad()(target.copy_), target.detach().clone()))

@@ -33,6 +33,8 @@ class OperatorMode(_torch.DispatchMode):
         if self._cursor.recording:
             self._context.recording.attended += traits.needs_attention or "dtype" in (kwargs or ())
         with _torch.without_function_modes():
+            if args and type(args[0]) is Tensor and args[0].is_nested:  # such a tensor has no shape to go by
+                return func(*args, **(kwargs or {}))
             if traits.is_view:
                 return self._view(func, traits, args, kwargs or {})
             if traits.collective:
@@ -85,7 +87,7 @@ class OperatorMode(_torch.DispatchMode):
             if traits.name != "lift_fresh" or out is not args[0]:  # which may share a NumPy array's memory
                 context.journal.fresh.add(storage_address(out))
             context.headroom.spend(out)
-            if self._cursor.recording and out.dtype in EPSILON:
+            if self._cursor.recording and out.dtype in EPSILON and not out.is_nested:
                 context.recording.formats.note(traits.name, out)
         if self._cursor.recording:
             context.recording.count(traits.name, args, result)

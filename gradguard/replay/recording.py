@@ -86,6 +86,8 @@ class Recording:
     """Tensors from before the step that it writes to."""
     altered_by_design: set[str] = field(default_factory=set)
     """Parameters that the step rewrites, and embedding tables whose gradient PyTorch alters."""
+    used: set[str | None] = field(default_factory=set)
+    """The parameters that some call takes."""
     needs_grad: bool = False
     communicates: bool = False
     has_kernels: bool = False

@@ -109,8 +109,8 @@ class Native(Layout):
         return is_field and (name == "__dict__" or not name.startswith("__"))
 
     def read(self, value: Any) -> list[Any]:
-        referents = [item for item in gc.get_referents(value) if not isinstance(item, type)]
-        fields = super().read(value) if referents else []
+        fields = super().read(value) if _referents(value) else []
+        referents = _referents(value)  # afresh, since reading a field may fill a cache
         stored = {*map(id, referents), id(True), id(False)}  # the other fields are computed afresh
         return [*(item if id(item) in stored else UNSET for item in fields), *referents]
 
@@ -268,6 +268,10 @@ def _globals(function: FunctionType) -> dict[str, Any]:
     """Globals are out of reach, but for the tensors, modules and generators that a function in reach names."""
     named = ((name, function.__globals__.get(name)) for name in function.__code__.co_names)
     return {name: value for name, value in named if issubclass(type(value), (Tensor, nn.Module, *GENERATOR_TYPES))}
+
+
+def _referents(value: Any) -> list[Any]:
+    return [item for item in gc.get_referents(value) if not issubclass(type(item), type)]
 
 
 def _get(field: Any, value: Any) -> Any:

@@ -84,14 +84,10 @@ class Rewinder:
     """Moves between the state before the real step and the state after it. It never writes a trained parameter."""
 
     def __init__(self, start: Start, parameters: list[Tensor], way_back: ExitStack) -> None:
-        self._start = start
+        self._start, self._known = start, len(start.whole)
         self.view = View(start.reach, start.listener.items, held_by_other_threads(start.host), start.kept)
         states, trained = start.tensors.values(), {storage_address(parameter) for parameter in parameters}
-        theirs = {
-            id(s.tensor)
-            for s in states
-            if id(s.tensor) in self.view.shared or (s.tensor.is_cpu and s.tensor.is_shared())
-        }
+        theirs = self.view.shared | {id(s.tensor) for s in states if s.tensor.is_cpu and s.tensor.is_shared()}
         changed = [state for state in states if state.changed()]
         self.private = [s for s in states if id(s.tensor) in theirs and s.values is not None and not s.requires_grad]
         """Tensors that another thread or process may write at any time. A replay works on their copies."""
@@ -122,10 +118,9 @@ class Rewinder:
     def learn_what_to_copy(self, written: Iterable[Tensor]) -> bool:
         """A replay has missed the real loss. Says whether the step uses large things that were not saved before it."""
         start = self._start
-        keys = [*self._lost, *self.view.used, *(id(t) for t in written if start.tensors[id(t)].values is None)]
-        new = {start.reach.path(key) for key in keys} - start.whole
-        start.whole |= new
-        return bool(new)
+        keys = [*self._lost, *self.view.used(), *(id(t) for t in written if start.tensors[id(t)].values is None)]
+        start.whole.update(map(start.reach.path, keys))
+        return len(start.whole) > self._known
 
     def learn_from(self, error: BaseException) -> bool:
         """A replay has raised. Says whether a substitute lay at hand, in whose place it now gets the real thing."""

@@ -27,8 +27,7 @@ class View:
         """``held`` is what other threads have at hand, and ``kept`` what is the caller's own and is not rewound."""
         self._reach, self._items, self._kept = reach, items, kept
         self.shared = reach.below(map(id, held))
-        self.used: set[int] = set()
-        """The data stores and large arrays that a replay has used."""
+        self._used: set[int] = set()
         self._present: dict[int, list[Any]] = {}
         self._twins: dict[int, Any] = {}
         self._replaced: set[int] = set()
@@ -51,6 +50,10 @@ class View:
         if key not in self._made:
             self._made[key] = self._substitute(key, value)
         return self._made[key]
+
+    def used(self) -> set[int]:
+        """The data stores that a replay has used, and the large arrays that one has written."""
+        return self._used | {key for key, steps in self._undo.items() if steps}
 
     def rewind(self) -> None:
         self._undo_arrays()
@@ -140,7 +143,7 @@ class View:
         return self._twins[key]
 
     def _adopt(self, store: int, item: Any) -> Any:
-        self.used.add(store)
+        self._used.add(store)
         if type(item) not in ATOMS and id(item) not in self._reach.objects:
             with _torch.unobserved():
                 self._fill(self._extend(store, item))
@@ -175,5 +178,5 @@ class View:
             array.flags.writeable = True
         for key, steps in self._undo.items():
             while steps:
-                self.used.add(key)
+                self._used.add(key)
                 steps.pop()()
