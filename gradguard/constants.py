@@ -1,7 +1,7 @@
 """Every number that can change a verdict. Shares are of one tensor's gradient, unless they say otherwise."""
 
 TARGET = 1e-2
-"""A tensor counts as checked only if a fault of this size would have been seen. Reported faults are often this small."""
+"""A tensor is checked only if a fault of this size would have been seen. Reported faults are often this small."""
 TOLERANCE = 2e-3
 """A smaller gap is not called broken. Correct float32 models reach 1e-3, as GPT-2 does with its logits around -100."""
 AGREEMENT = 3e-4
@@ -20,8 +20,9 @@ MARGIN = 4
 or an error bar does, about once in x**k times. So the margin for k directions is MARGIN ** (DIRECTIONS / k), and a
 1% error at right angles to a gradient is missed about once in 256 times."""
 MOST_UNRESOLVED = 0.2
-"""If more than this share of the exercised tensors is unresolved, there is no verdict. A choice, not a measurement.
-It is a half for a 16-bit or compiled gradient, whose backward rule has been checked on its own."""
+"""If more than this share of the exercised tensors is unresolved, there is no verdict. A choice, not a measurement."""
+COARSE_MOST_UNRESOLVED = 0.5
+"""The same for a 16-bit or compiled gradient, whose backward rule has been checked on its own."""
 
 CLEARANCE = 1e5
 """A float64 step changes the loss by at least this many of its last digits. A few roundings then stay below the

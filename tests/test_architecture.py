@@ -94,8 +94,8 @@ DECIDING = (
     "standalone.compare",
     "standalone.vjp_entries",
 )
-LAYOUT = {"gradguard.methods.directions": {4099, 15, 256, 13, 12}}
-"""How a random pattern is stored, and the variance that it is divided by."""
+LAYOUT = {"gradguard.methods.directions": {4099, 15, 256, 13, 12}, "gradguard.standalone.vjp_entries": {3}}
+"""How a random pattern is stored, and the variance that it is divided by; a cube root, and the entries shown."""
 
 
 def test_the_code_that_measures_and_decides_has_no_number_of_its_own():

@@ -16,7 +16,8 @@ from gradguard.guard.host import Host
 class Loop(Host, Guard):
     def __init__(self, factor):
         Guard.__init__(self, every_n_steps=1)
-        self.model, self.device = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)), torch.device("cpu")
+        self.model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+        self.device = torch.device("cpu")
         self.model[0].weight.register_hook(lambda grad: factor * grad)
         self.optimizer, self.steps = torch.optim.SGD(self.model.parameters(), 0.1), 0
 

@@ -12,7 +12,8 @@ from gradguard.hosts.lightning import _lightning
 from tests.helpers import ROOT, Net, Scale, fit
 
 TORCH = """
-    _C.DisableTorchFunction _C._EnableTorchFunction _C._pop_torch_dispatch_stack _C._push_on_torch_dispatch_stack _C._len_torch_dispatch_stack
+    _C.DisableTorchFunction _C._EnableTorchFunction _C._pop_torch_dispatch_stack
+    _C._push_on_torch_dispatch_stack _C._len_torch_dispatch_stack
     _C._dynamo.eval_frame.set_code_exec_strategy _C._set_grad_enabled _C._FunctionBase
     _C._is_fwd_grad_enabled _C._len_torch_function_stack
     _C._current_autograd_node _C._are_functorch_transforms_active _C._get_fp32_precision_getter

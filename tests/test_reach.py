@@ -97,7 +97,7 @@ REWOUND = {
     "a default argument": (lambda: lambda seen=[]: seen.append(0) or len(seen), lambda f: f(), lambda f: f()),
     "a thread's locals": (threading.local, lambda local: vars(local).setdefault("x", 1), vars),
     "one of many records": (records, lambda many: bump(many[7], "seen")),
-    "all of many records": (records, lambda many: [bump(record, "seen") for record in many][0]),
+    "all of many records": (records, lambda many: [bump(record, "seen") for record in many].pop()),
     "a growing store": (records, lambda many: many.append({}) or len(many)),
     "a store that is a heap": (lambda: list(range(5000)), heapq.heappop),
     "a large dict": (lambda: {key: [0] for key in range(5000)}, lambda store: bump(store.get(3), 0)),

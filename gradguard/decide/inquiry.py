@@ -37,7 +37,7 @@ class Inquiry:
             reference == other or (not (other.balanced or other.nudged) and reference.backward == other.backward)
             for other in alike
         ):
-            null = frozenset(name for name in tensors if self.judgement.rulings[name].null)
+            null = frozenset(name for name in tensors if self.judgement.rulings[name].null) - set(self.sample.zero)
             yield Question(link, tensors, reference, setting, null=null)
 
     def open(self, unless: Callable[[Finding], bool] = lambda finding: False) -> list[str]:

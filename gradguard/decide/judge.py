@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from gradguard.constants import MARGIN, MOST_UNRESOLVED, TARGET, TOLERANCE
+from gradguard.constants import COARSE_MOST_UNRESOLVED, MARGIN, MOST_UNRESOLVED, TARGET, TOLERANCE
 from gradguard.decide.findings import Finding, findings_in
 from gradguard.measurement import Link, Measurement, Obstacle, Probe, Reference, Sample, Weight
 from gradguard.message import some_of
@@ -106,6 +106,8 @@ def _chain(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 def _answers(other: Finding, doubt: Finding) -> bool:
     """Whether ``other`` agrees, and is sharp enough to have seen the gap that ``doubt`` has."""
+    if other.link is Link.ZERO and doubt.link is Link.RUN:
+        return other.null and doubt.gap.true <= doubt.standard.tolerance * doubt.gap.backprop
     if not other.agrees or other.link not in (doubt.link, Link.WHOLE):
         return False
     same = other.reference == doubt.reference
@@ -167,7 +169,8 @@ def _in_the_way(
             return obstacle
     statuses = [ruling.status for ruling in rulings.values()]
     hidden, exercised = statuses.count(Status.UNRESOLVED), len(statuses) - statuses.count(Status.UNEXERCISED)
-    share = 0 if policy.must_resolve_all else 0.5 if sample.coarse or sample.redraws else MOST_UNRESOLVED
+    most = COARSE_MOST_UNRESOLVED if sample.coarse or sample.redraws else MOST_UNRESOLVED
+    share = 0 if policy.must_resolve_all else most
     # What stopped only a shortcut has been tried again in full.
     causes = [
         o for o in obstacles if o.question and not o.question.reference.propagated and o.question.link is not Link.ZERO

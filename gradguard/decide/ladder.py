@@ -23,7 +23,7 @@ class Rung(NamedTuple):
 LADDER: list[tuple[Callable[[Inquiry], Iterator[Reference]], list[Rung]]] = [
     # Shortcuts, which can only agree.
     (references.once, [Rung(questions.faint_before, rounding.recalled), Rung(questions.faint, rounding.repeated)]),
-    (references.screens, [Rung(questions.whole, joint.glance, 2)]),
+    (references.shortcuts, [Rung(questions.whole, joint.glance, 2)]),
     (references.near_misses, [Rung(questions.whole, joint.glance, 2)]),
     (references.propagated_backwards, [Rung(questions.run, comparison.compare), Rung(questions.rule, joint.glance, 2)]),
     # A reference backward, and error bars. These can raise a doubt.
@@ -59,7 +59,10 @@ LADDER: list[tuple[Callable[[Inquiry], Iterator[Reference]], list[Rung]]] = [
             Rung(questions.real_gradient, apart.by_slopes),
         ],
     ),
-    (references.runs_in_doubt, [Rung(questions.nearby, comparison.compare_nearby)]),
+    (
+        references.runs_in_doubt,
+        [Rung(questions.only_noise, rounding.repeated), Rung(questions.nearby, comparison.compare_nearby)],
+    ),
     (
         references.compiled,
         [

@@ -196,6 +196,12 @@ def spurious(inquiry: Inquiry, reference: Reference) -> Questions:
     yield from inquiry.ask(Link.ZERO, flat, Reference(), DIRECTIONS)
 
 
+def only_noise(inquiry: Inquiry, reference: Reference) -> Questions:
+    """The reference has no gradient here. Is the real one rounding that happened inside an operator?"""
+    flat = inquiry.doubted(lambda doubt: doubt.link is Link.RUN and doubt.is_flat)
+    yield from inquiry.ask(Link.ZERO, flat, Reference(), DIRECTIONS)
+
+
 def real_gradient(inquiry: Inquiry, reference: Reference) -> Questions:
     """The rule is wrong, and the real step did not even follow it. Is the real gradient wrong too?"""
     strayed = inquiry.doubted_on(Link.RUN, reference.backward)

@@ -27,7 +27,7 @@ def once(inquiry: Inquiry) -> Iterator[Reference]:
     yield Reference()
 
 
-def screens(inquiry: Inquiry) -> Iterator[Reference]:
+def shortcuts(inquiry: Inquiry) -> Iterator[Reference]:
     bench, hints = inquiry.bench, inquiry.hints
     if bench.widest == torch.float64 and not (inquiry.sample.coarse or hints.has_surrogates or hints.unfinished):
         if _may_propagate(inquiry) and bench.propagation_pays:

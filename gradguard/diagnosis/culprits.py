@@ -133,7 +133,7 @@ class _Inputs(Observer):
 
 
 def _stray_input(bench: Bench, balance: Balance, group: Group) -> Site | None:
-    """A correct built-in is also out of balance if one of its inputs depends on the parameters and has no gradient path."""
+    """A correct built-in is also out of balance if an input depends on the parameters and has no gradient path."""
     call = balance.graph.calls[group.calls[-1]]
     loose = [i for i, t in enumerate(call.tensors) if is_dense(t) and t.grad_fn is None and name_of(t) is None]
     if not loose or bench.replay.peers.size > 1:

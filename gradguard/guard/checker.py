@@ -41,7 +41,7 @@ class Checker:
                 host.model,
                 arguments,
                 others={**host.surroundings(), **tensors},
-                host=host.trainer,
+                host=host.optimizers() if host.trainer is None else host.trainer,
                 skip=host.is_own,
                 whole=self.hints.whole,
                 always_copy=[tensor for tensor in tensors.values() if with_weights and tensor.requires_grad],
@@ -87,7 +87,10 @@ class Checker:
         )
 
     def _check_part(self, arguments: tuple[Any, ...], names: list[str], terms: Terms, seed: int) -> Report:
-        reason = "the check ran out of memory. Later checks will sample fewer tensors; a smaller batch for a few steps also helps."
+        reason = (
+            "the check ran out of memory. Later checks will sample fewer tensors; "
+            "a smaller batch for a few steps also helps."
+        )
         try:
             size = batch_size(arguments[0])
             for keep in filter(None, (size >> halvings + 1 for halvings in range(MOST_HALVINGS))):
@@ -96,7 +99,8 @@ class Checker:
                 )
                 if report.verdict != "inconclusive":
                     return report._with_note(
-                        f"The whole batch did not fit in memory, so a backward pass on {keep} of its {size} examples was checked."
+                        "The whole batch did not fit in memory, "
+                        f"so a backward pass on {keep} of its {size} examples was checked."
                     )
                 if not _lacked_memory(report):
                     reason += f" On a part of the batch: {report.reason}"

@@ -34,7 +34,7 @@ class Host(ABC):
 
     @abstractmethod
     def run_again(self, arguments: tuple[Any, ...], backward: int, see: See) -> Tensor:
-        """The loss of the step's ``backward``-th pass, with logging and updates off. Pass each object through ``see``."""
+        """The loss of the step's ``backward``-th pass, with logging and updates off. Objects go through ``see``."""
 
     def run_quietly(self, compute: Callable[[], Tensor], see: See) -> Tensor:
         """Run other code of the user's with logging off."""

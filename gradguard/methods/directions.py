@@ -124,7 +124,7 @@ class Direction:
 
     def apply(self, name: str, values: Tensor, gain: float = 1.0) -> None:
         values = torch.view_as_real(values) if values.is_complex() else values
-        in_place = values.is_contiguous() and values.element_size() >= 4
+        in_place = values.is_contiguous() and values.element_size() >= torch.float32.itemsize
         entries = real_entries(values)
         self.parts[name].add_to(entries, self.multiple * gain)
         if not in_place:

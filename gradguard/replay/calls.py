@@ -1,4 +1,4 @@
-"""The view from above autograd: send calls to stand-ins, and pass them to cuts, islands and observers."""
+"""The view from above autograd: send calls to stand-ins, and pass them to cuts, kernels and observers."""
 
 from functools import partial
 from typing import Any
@@ -117,7 +117,7 @@ class CallMode(TorchFunctionMode):
             return self._call(cls, partial(run_kernel, self._context, cls, partial(_observed, apply)), args, kwargs)
 
     def recomputes(self) -> bool:
-        """Checkpoints are plain calls in most replays, so that cuts, draws and islands inside them are met once."""
+        """Checkpoints are plain calls in most replays, so that cuts, draws and kernels inside them are met once."""
         context = self._context
         if not context.native.recording and self._plan.recomputed is None:
             return False

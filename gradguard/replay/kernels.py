@@ -1,4 +1,4 @@
-"""Run a custom ``Function`` or fused attention: in the replay's dtype if it can, and otherwise as an island."""
+"""Run a custom ``Function`` or fused attention: in the replay's dtype if it can, and otherwise in its own."""
 
 import inspect
 from typing import Any

@@ -1,6 +1,6 @@
-"""Kernels that refuse the reference dtype run in their own, as islands in a replay that is otherwise wider.
+"""Kernels that refuse the reference dtype run in their own, inside a replay that is otherwise wider.
 
-A shift small enough for float64 would vanish in the kernel's rounding. So the island measures its own response to
+A shift small enough for float64 would vanish in the kernel's rounding. So the kernel measures its own response to
 the change in its inputs with a much larger local step, and scales that response back down.
 """
 
@@ -74,7 +74,7 @@ class NativeKernel:
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs, and those of them that carry no gradient."""
-        base, key = self._context.base, ("island", self._kernel.name)
+        base, key = self._context.base, ("kernel", self._kernel.name)
         with self._inside():
             anchor = None if base.recording else base.take(key)
             origin = anchor or [tensor.detach().clone() for tensor in inputs]
@@ -165,19 +165,19 @@ class NativeKernel:
 
 
 class Bridge(torch.autograd.Function):
-    """Gives an island one node in the wider graph."""
+    """Gives a native kernel one node in the wider graph."""
 
     @staticmethod
-    def forward(ctx: Any, island: NativeKernel, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs, constant = island.forward(inputs)
-        ctx.island = island
+    def forward(ctx: Any, native: NativeKernel, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs, constant = native.forward(inputs)
+        ctx.native = native
         ctx.mark_non_differentiable(*constant)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.island.backward(grads)
+        return None, *ctx.native.backward(grads)
 
 
 def _relative_size(change: Tensor, values: Tensor) -> float:

@@ -170,7 +170,7 @@ class OperatorMode(_torch.DispatchMode):
         return func(*args, **kwargs)
 
     def _holds_masks(self, args: tuple[Any, ...]) -> bool:
-        """Looking for masks costs a read of every sum, so only an audit's recording does."""
+        """Looking for masks costs a read of every sum, so only a recording that will be searched for cuts does."""
         context = self._context
         in_custom_function = any(kernel.name != "scaled_dot_product_attention" for kernel in context.kernels)
         return context.recording.has_backward and not (context.in_backward or in_custom_function) and _is_inexact(args)

@@ -39,7 +39,7 @@ class Plan:
     """What everything coarser is promoted to. None keeps the dtypes of the real step."""
     shift: Shift | None = None
     propagated: bool = False
-    """Leave the values as they are, and carry the difference that ``shift`` makes beside them."""
+    """Leave the values as they are, and propagate the difference that ``shift`` makes beside them."""
     grad: bool = True
     backward: bool = False
     cotangent: float = 1.0

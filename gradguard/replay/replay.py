@@ -47,7 +47,7 @@ class Outcome:
     kernel_epsilon: float
     escaped: bool
     difference: float
-    """What a carried shift does to the loss. NaN if it could not be carried that far."""
+    """What a propagated shift does to the loss. NaN if it did not get that far."""
 
 
 class Replay:

@@ -1,1 +1,1 @@
-"""Finite differences that are carried beside float32 values, so that no product runs in float64."""
+"""Finite differences that are propagated beside float32 values, so that no product runs in float64."""

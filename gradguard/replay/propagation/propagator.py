@@ -1,4 +1,4 @@
-"""Carry, beside each tensor, the difference that a shift of the parameters would make to it.
+"""Propagate, beside each tensor, the difference that a shift of the parameters would make to it.
 
 Subtracting two float32 losses leaves mostly rounding. A difference that is kept apart from its value has all its
 digits, so no product has to run in float64. The propagator sits below the other modes, which hold branches and draws.
