@@ -137,8 +137,8 @@ def test_progress_gets_lines_of_its_own_beside_a_progress_bar(bar, monkeypatch, 
     monkeypatch.setattr("sys.stdout", sys.stderr)
     fit(Net(), GradGuard(), bar(), enable_progress_bar=True)
     ours = [line for line in capfd.readouterr().err.replace("\r", "\n").splitlines() if "gradguard:" in line]
-    assert any("still running" in line for line in ours)
-    assert all(line.startswith("gradguard:") for line in ours)
+    assert any("still running" in line for line in ours), ours
+    assert all(line.startswith("gradguard:") for line in ours), ours
 
 
 @pytest.mark.skipif(not browser.CHROMIUM, reason="the browser test needs chromium on PATH, or its path in $CHROMIUM")

@@ -91,5 +91,6 @@ class Inquiry:
     def decisive(self) -> Reference | None:
         """The reference under which the derivative was found, with the most cuts held."""
         grounds = [finding for ruling in self.judgement.rulings.values() for finding in ruling.grounds]
-        references = [f.reference for f in grounds if f.link in (Link.WHOLE, Link.RULE) and not f.reference.compiled]
+        links = Link.WHOLE, Link.RULE, Link.CUT
+        references = [f.reference for f in grounds if f.link in links and not f.reference.compiled]
         return max(references, key=lambda reference: (reference.balanced, len(reference.held)), default=None)
