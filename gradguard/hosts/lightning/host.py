@@ -12,7 +12,8 @@ from gradguard.hosts.lightning import _lightning, rerun
 from gradguard.hosts.lightning.support import unsupported
 from gradguard.step.step import See
 
-_OWN = (*_lightning.classes("loggers.Logger"), *_lightning.classes("profilers.Profiler"))
+_OWN = sum(map(_lightning.classes, ("loggers.Logger", "profilers.Profiler", "callbacks.ProgressBar")), ())
+"""These only record or show the run, and go on doing so during a check."""
 
 
 class LightningHost(Host):
