@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gradguard import BrokenGradientError, GradGuard, GradGuardWarning, check_model, recheck
+from gradguard import BrokenGradientError, GradGuard, GradGuardWarning, check_function, check_model, recheck
 from tests.helpers import (
     FIRST,
     Apply,
@@ -280,3 +280,11 @@ def test_recheck_repeats_the_backward_pass_that_failed():
 
     fit(Several(2.0), guard := GradGuard(every_n_steps=1, on_failure="warn"), data=batches(2))
     assert [recheck(guard.reports[-1].evidence, Several(factor)).verdict for factor in (2.0, 1.0)] == ["fail", "pass"]
+
+
+@pytest.mark.parametrize("mode", ["trunc", "floor"])
+def test_a_staircase_has_a_gradient_of_zero(mode):
+    generator = torch.Generator().manual_seed(0)
+    x, y = (9 * torch.randn(shape, generator=generator) for shape in ((5, 10, 5), (10, 5)))
+    report = check_function(lambda x, y: x.div(y, rounding_mode=mode), x.requires_grad_(), y.requires_grad_())
+    assert (report.verdict, len(report.unexercised)) == ("pass", 2), str(report)

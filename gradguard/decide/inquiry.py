@@ -37,7 +37,9 @@ class Inquiry:
             reference == other or (not (other.balanced or other.nudged) and reference.backward == other.backward)
             for other in alike
         ):
-            null = frozenset(name for name in tensors if self.judgement.rulings[name].null) - set(self.sample.zero)
+            null = frozenset(name for name in tensors if self.judgement.rulings[name].null)
+            # An exact zero has no rounding to fear, so it moves far, except at the step that must miss any jump.
+            null -= self.sample.zero if setting >= 0 else frozenset()
             yield Question(link, tensors, reference, setting, null=null)
 
     def open(self, unless: Callable[[Finding], bool] = lambda finding: False) -> list[str]:

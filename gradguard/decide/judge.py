@@ -107,7 +107,7 @@ def _chain(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 def _answers(other: Finding, doubt: Finding) -> bool:
     """Whether ``other`` agrees, and is sharp enough to have seen the gap that ``doubt`` has."""
     if other.link is Link.ZERO and doubt.link is Link.RUN:
-        return other.null and doubt.gap.true <= doubt.standard.tolerance * doubt.gap.backprop
+        return other.null and doubt.gap.size <= other.limit  # the gap lies within the real backward's own rounding
     if not other.agrees or other.link not in (doubt.link, Link.WHOLE):
         return False
     same = other.reference == doubt.reference
