@@ -28,6 +28,7 @@ class Loop(Host, Guard):
         return self.steps
 
     def run_again(self, arguments, backward, see):
+        self.optimizer.param_groups[0]["lr"] = None  # the next update fails unless this is undone
         return see(self.model)(*see(arguments)).sin().mean()
 
     def train(self):
