@@ -57,6 +57,11 @@ class Reference:
         return replace(self, held=frozenset(), balanced=False, spares_kernels=False, nudged=False)
 
     @property
+    def link(self) -> Link:
+        """What its differences test. Compiled code has no reference backward, so there it is the real gradient."""
+        return Link.WHOLE if self.compiled else Link.RULE
+
+    @property
     def is_partial(self) -> bool:
         """Agreement under it does not vouch for the real gradient."""
         return self.spares_kernels or self.nudged

@@ -4,8 +4,15 @@ import pytest
 
 from tests.fuzz.trial import CRASH, FALSE_ALARM, HARM, MISSED, trial
 
+NOISE_AROUND_A_ZERO = [2135, 2427, 100027]
+ROUNDING_INSIDE_A_KERNEL = [201280, 201781]
+DRAWS_THAT_FOLLOW_A_LAYOUT = [201242]
+LOST_IN_16_BITS = [200003, 200667]
 
-@pytest.mark.parametrize("seed", [*range(40), 2135, 2427, 100027])  # the last have 16-bit noise around a true zero
+
+@pytest.mark.parametrize(
+    "seed", [*range(40), *NOISE_AROUND_A_ZERO, *ROUNDING_INSIDE_A_KERNEL, *DRAWS_THAT_FOLLOW_A_LAYOUT, *LOST_IN_16_BITS]
+)
 def test_a_random_model_is_left_alone_and_its_faulty_twin_does_not_pass(seed):
     result = trial(seed)
     assert not result.outcomes & {FALSE_ALARM, HARM, CRASH, MISSED}, str(result)

@@ -39,6 +39,11 @@ class Hints:
     def admits_shortcuts(self) -> bool:
         return self._checks % (LONGEST_STREAK + 1) > 0
 
+    @property
+    def hopeless(self) -> set[str]:
+        """Tensors that this check need not try to resolve."""
+        return self.blurred if self.admits_shortcuts else set()
+
     def admits_propagation(self, outline: set[Hashable]) -> bool:
         """It does not see outside PyTorch's operators, so new code goes through a whole float64 forward first."""
         return self.admits_shortcuts and not self._pause and outline <= self.seen

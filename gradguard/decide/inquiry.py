@@ -37,10 +37,19 @@ class Inquiry:
             reference == other or (not (other.balanced or other.nudged) and reference.backward == other.backward)
             for other in alike
         ):
-            null = frozenset(name for name in tensors if self.judgement.rulings[name].null)
+            null = self.null(link, tensors, reference)
             # An exact zero has no rounding to fear, so it moves far, except at the step that must miss any jump.
             null -= self.sample.zero if setting >= 0 else frozenset()
             yield Question(link, tensors, reference, setting, null=null)
+
+    def null(self, link: Link, names: Iterable[str], reference: Reference) -> frozenset[str]:
+        """Those whose gradient is only rounding. A wider backward may resolve what the real one has lost."""
+        return frozenset(
+            name
+            for name in names
+            if (errors := [finding.gap.error for finding in self.judgement.rulings[name].findings if finding.null])
+            and not (link is Link.RULE and self.bench.resolves(reference, name, max(errors)))
+        )
 
     def open(self, unless: Callable[[Finding], bool] = lambda finding: False) -> list[str]:
         rulings = self.judgement.rulings.items()
@@ -74,8 +83,8 @@ class Inquiry:
         ]
 
     def is_promising(self, question: Question) -> bool:
-        settled = [finding.is_sharp_at_zero for finding in self.answers(question)]
-        return not any(settled) and any(finding.promising for finding in self.answers(question))
+        answers = self.answers(question)
+        return any(finding.promising for finding in answers) and not any(f.is_sharp_at_zero for f in answers)
 
     @property
     def passes(self) -> bool:

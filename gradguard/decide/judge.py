@@ -116,6 +116,8 @@ def _answers(other: Finding, doubt: Finding) -> bool:
         True,
     ):
         return False
+    if same and doubt.link is Link.RUN and other.question.setting > doubt.question.setting:
+        return True  # the same gap, with its rounding better known
     if doubt.probe is Probe.EXACT and (same or doubt.link is Link.WHOLE) and other.probe is not Probe.EXACT:
         return False  # a few directions may have missed what every entry shows
     return other.limit <= max(doubt.gap.size, doubt.standard.target * doubt.gap.unit)

@@ -22,8 +22,7 @@ def faint_before(inquiry: Inquiry, reference: Reference) -> Questions:
 
 def faint(inquiry: Inquiry, reference: Reference) -> Questions:
     """Is a faint gradient only rounding? In 16 bits the comparison with a wider backward tells."""
-    hints = inquiry.hints
-    settled = hints.checked | (hints.blurred if hints.admits_shortcuts else set())
+    settled = inquiry.hints.checked | inquiry.hints.hopeless
     yield from inquiry.ask(Link.ZERO, [name for name in _faint(inquiry) if name not in settled], reference, setting=1)
 
 
@@ -34,14 +33,14 @@ def _faint(inquiry: Inquiry) -> list[str]:
 
 def whole(inquiry: Inquiry, reference: Reference) -> Questions:
     """Is the real gradient the derivative? What the first round is too blunt for gets a second."""
-    hopeless = inquiry.hints.blurred if inquiry.hints.admits_shortcuts else set()
+    hopeless = inquiry.hints.hopeless
     yield from _in_rounds(inquiry, Link.WHOLE, reference, lambda: [n for n in inquiry.open() if n not in hopeless])
 
 
 def _in_rounds(inquiry: Inquiry, link: Link, reference: Reference, pending: Callable[[], list[str]]) -> Questions:
     """A round that misses ends the matter. One that is too blunt for some tensors, or only one-sided, gets a second."""
     bench = inquiry.bench
-    for names in _rounds(inquiry, pending(), together=reference.propagated):
+    for names in _rounds(inquiry, link, reference, pending()):
         yield from inquiry.ask(link, names, reference)
         left = [name for name in pending() if name in names]
         if len(left) < len(names) or inquiry.sample.zero.issuperset(names):
@@ -50,14 +49,15 @@ def _in_rounds(inquiry: Inquiry, link: Link, reference: Reference, pending: Call
             return
 
 
-def _rounds(inquiry: Inquiry, names: list[str], *, together: bool = False) -> list[list[str]]:
+def _rounds(inquiry: Inquiry, link: Link, reference: Reference, names: list[str]) -> list[list[str]]:
     """Faint tensors move far, and those whose gradient is zero further still, so each kind goes on its own.
 
     A propagated difference loses no digits to a faint tensor, and one that the step never uses changes nothing.
     """
-    bench, rulings = inquiry.bench, inquiry.judgement.rulings
+    bench, null = inquiry.bench, inquiry.null(link, names, reference)
+    small = [n for n in names if bench.profile().is_faint(n) or inquiry.judgement.rulings[n].null]
     zero = [name for name in names if name in inquiry.sample.zero and name in bench.used]
-    faint = [] if together else [name for name in names if bench.profile().is_faint(name) and not rulings[name].null]
+    faint = [] if reference.propagated else [name for name in small if name not in null and name not in zero]
     apart = {*zero, *faint}
     return list(filter(None, ([name for name in names if name not in apart], faint, zero)))
 
@@ -114,9 +114,8 @@ def between_kernels(inquiry: Inquiry, reference: Reference) -> Questions:
 
 
 def _pending(inquiry: Inquiry, reference: Reference) -> list[str]:
-    link = Link.WHOLE if reference.compiled else Link.RULE
-    names = _behind_compiled_code(inquiry) if reference.compiled else inquiry.lacking(link, reference)
-    doubted = inquiry.doubted_on(link, reference)
+    names = _behind_compiled_code(inquiry) if reference.compiled else inquiry.lacking(Link.RULE, reference)
+    doubted = inquiry.doubted_on(reference.link, reference)
     return [name for name in names if name not in doubted and inquiry.bench.is_within_reach(name)]
 
 
@@ -131,15 +130,14 @@ def _behind_compiled_code(inquiry: Inquiry) -> list[str]:
 
 def at_each_step(inquiry: Inquiry, reference: Reference) -> Questions:
     """With an error bar, at one step size after another."""
-    link = Link.WHOLE if reference.compiled else Link.RULE
     for setting in SETTINGS:
-        for names in _rounds(inquiry, _pending(inquiry, reference)):
-            yield from inquiry.ask(link, names, reference, setting)
+        for names in _rounds(inquiry, reference.link, reference, _pending(inquiry, reference)):
+            yield from inquiry.ask(reference.link, names, reference, setting)
 
 
 def in_size(inquiry: Inquiry, reference: Reference) -> Questions:
     """Along the gradient a small step changes the loss much more, most cleanly for a few tensors at a time."""
-    link = Link.WHOLE if reference.compiled else Link.RULE
+    link = reference.link
 
     def pending() -> list[str]:
         idle = [
@@ -159,7 +157,7 @@ def in_size(inquiry: Inquiry, reference: Reference) -> Questions:
 
 
 def _suspects(inquiry: Inquiry, reference: Reference) -> list[str]:
-    link = Link.WHOLE if reference.compiled else Link.RULE
+    link = reference.link
     measured = inquiry.open(
         lambda f: f.link is link and f.reference == reference and f.differs and f.weight is Weight.PROOF
     )
@@ -187,7 +185,7 @@ def each_tensor(inquiry: Inquiry, reference: Reference) -> Questions:
     # Below the widest dtype a built-in is also out of balance where its forward merely saturates.
     narrow = names and reference.dtype not in (None, bench.widest)
     if not (narrow and all(map(is_built_in, bench.imbalances(reference, names).sites))):
-        yield from inquiry.ask(Link.WHOLE if reference.compiled else Link.RULE, names, reference)
+        yield from inquiry.ask(reference.link, names, reference)
 
 
 def spurious(inquiry: Inquiry, reference: Reference) -> Questions:

@@ -7,7 +7,6 @@ import torch
 
 from gradguard.constants import SEARCH
 from gradguard.decide.inquiry import Inquiry
-from gradguard.decide.judge import Status
 from gradguard.measurement import Link, Reference
 from gradguard.methods.bench import Bench
 
@@ -53,9 +52,8 @@ def propagated_backwards(inquiry: Inquiry) -> Iterator[Reference]:
 
 def backwards(inquiry: Inquiry) -> Iterator[Reference]:
     """From the most accurate to the most like the real step, for as long as none has an answer."""
-    bench, hints = inquiry.bench, inquiry.hints
-    hopeless = hints.blurred if hints.admits_shortcuts else set()
-    if inquiry.passes and hopeless.issuperset(inquiry.open()):
+    bench = inquiry.bench
+    if inquiry.passes and inquiry.hints.hopeless.issuperset(inquiry.open()):
         return
     widest = Reference(bench.widest)
     yield widest
@@ -65,15 +63,18 @@ def backwards(inquiry: Inquiry) -> Iterator[Reference]:
         (bench.widest != torch.float32, Reference(torch.float32)),
     ]
     for applies, reference in fallbacks:
-        if inquiry.passes or inquiry.judgement.named(Status.DOUBTED):
+        if inquiry.passes or inquiry.doubted(lambda doubt: doubt.reference.balanced or doubt.link is not Link.RULE):
             return
         if applies and (inquiry.lacking(Link.RULE, widest) or inquiry.open(lambda finding: finding.link is Link.RUN)):
             yield reference
 
 
 def second_opinions(inquiry: Inquiry) -> Iterator[Reference]:
+    """A blunt one may lay a doubt without settling anything, so the next is still heard."""
     for reference in inquiry.sample.rivals[1:]:
-        if inquiry.doubted(lambda doubt: doubt.link is Link.RULE):
+        if set(inquiry.open()) - set(
+            inquiry.open(lambda f: f.link is Link.RULE and f.differs and f.reference.balanced)
+        ):
             yield reference
 
 

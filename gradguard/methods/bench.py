@@ -7,7 +7,7 @@ from math import isfinite
 import torch
 
 from gradguard.allow import Allowances
-from gradguard.constants import DRIFT, LONGEST_STEP, MARGIN, TOLERANCE
+from gradguard.constants import CLEARANCE, DRIFT, LONGEST_STEP, MARGIN, TOLERANCE
 from gradguard.errors import Abort
 from gradguard.measurement import AS_IT_RAN, Gap, Link, Reference
 from gradguard.methods.balance import Balance
@@ -154,6 +154,13 @@ class Bench:
     def has_coarse_kernels(self, reference: Reference) -> bool:
         readers = [reader for key, reader in self._readers.items() if key.backward == reference.backward]
         return any(reader.wide and is_coarse(reader.kernel_epsilon) for reader in readers)
+
+    def resolves(self, reference: Reference, name: str, rounding: float) -> bool:
+        """Whether the reference backward's gradient stands clear of its own share of the real step's ``rounding``."""
+        real = self.replay.recording.epsilon
+        epsilon = max(EPSILON[reference.dtype] if reference.dtype else real, self.backward(reference).kernel_epsilon)
+        clear = self.profile(Link.RULE, reference).norm[name] > CLEARANCE * rounding * epsilon / real
+        return self.replay.peers.any(clear)
 
     def is_within_reach(self, name: str) -> bool:
         """False for a gradient so small that the last digits of a float64 loss could not show it to be wrong."""

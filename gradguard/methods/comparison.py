@@ -5,15 +5,18 @@ That rounding is imitated in the wider dtype, so the backward under test cannot 
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from math import hypot
+from math import hypot, inf
+
+import torch
 
 from gradguard.constants import ACCUMULATION, COARSE_TOLERANCE, DRIFT, MARGIN, ROUNDING_SAMPLES, TARGET, TOLERANCE
 from gradguard.errors import Abort
 from gradguard.measurement import Gap, Link, Measurement, Probe, Question, Reference, Standard, Weight
 from gradguard.methods.bench import Bench
-from gradguard.methods.gaps import exact_gaps
+from gradguard.methods.gaps import differences, exact_gaps
 from gradguard.replay.plan import Plan
 from gradguard.step.capture import Gradients
+from gradguard.tensors import EPSILON
 
 
 def compare(bench: Bench, question: Question) -> Iterator[Measurement]:
@@ -27,26 +30,48 @@ def compare(bench: Bench, question: Question) -> Iterator[Measurement]:
 
 
 def compare_nearby(bench: Bench, question: Question) -> Iterator[Measurement]:
-    """A gap counts as far as it survives a nudge of the weights, or lies between the real step and its replay."""
+    """A gap counts as far as it survives a nudge of the weights, or lies between the real step and its replay.
+
+    A fault changes little with the nudge, and rounding starts afresh. So the change in the gap also measures
+    rounding that the imitation lacks, such as that of a kernel's partial sums.
+    """
     replay, peers, reference = bench.replay, bench.replay.peers, question.reference.backward
-    real = _of(question, bench.backprop.gradients)
-    gaps = exact_gaps(real, bench.backward(reference).gradients, peers)
+    real, wide = _of(question, bench.backprop.gradients), bench.backward(reference).gradients
+    gaps = exact_gaps(real, wide, peers)
     unrepeated = exact_gaps(real, replay.record_backward().gradients, peers)
-    strays = any(unrepeated[name].size > gap.size / 2 for name, gap in gaps.items())
-    if strays and not bench.bit_exact and not peers.any(replay.recording.runs_differently):
+    strays = {name for name, gap in gaps.items() if unrepeated[name].size > gap.size / 2}
+    if strays and not _repeats_the_forward(bench):
         raise Abort("running the step again does not give the same loss and gradient.", ways_out=True)
     with replay.nudged(min(DRIFT * peers.max(replay.recording.epsilon), TARGET)):
-        native = replay.record(Plan(backward=True)).gradients
-        nearby = exact_gaps(
-            _of(question, native), replay.run(replace(bench.plan(reference), backward=True)).gradients, peers
+        native = _of(question, replay.record(Plan(backward=True)).gradients)
+        truth = replay.run(replace(bench.plan(reference), backward=True)).gradients
+    nearby = exact_gaps(native, truth, peers)
+    changes = exact_gaps(differences(real, wide), differences(native, truth), peers)
+    gaps = _with_rounding(bench, reference, gaps, ROUNDING_SAMPLES)
+    for name in gaps.keys() - strays if bench.coarse else ():
+        gap = gaps[name]
+        factor = min(max(1.0, changes[name].size / 2**0.5 / (gap.error or inf)), ACCUMULATION)
+        gaps[name] = bench.rounding[name] = replace(
+            gap, error=factor * gap.error, length_error=factor * gap.length_error
         )
-    kept = {
-        name: gap if max(nearby[name].size, unrepeated[name].size) > gap.size / 2 else nearby[name]
-        for name, gap in gaps.items()
-    }
-    yield Measurement(
-        question, _with_rounding(bench, reference, kept, ROUNDING_SAMPLES), Probe.EXACT, Weight.PROOF, _standard(bench)
-    )
+    here = replace(question, reference=reference, setting=ROUNDING_SAMPLES + 1)
+    yield Measurement(here, dict(gaps), Probe.EXACT, Weight.GLANCE, _standard(bench))
+    for name in gaps.keys() - strays:
+        if nearby[name].size <= gaps[name].size / 2:
+            gaps[name] = replace(nearby[name], error=gaps[name].error, length_error=gaps[name].length_error)
+    yield Measurement(question, gaps, Probe.EXACT, Weight.PROOF, _standard(bench))
+
+
+def _repeats_the_forward(bench: Bench) -> bool:
+    """Watching a step can change a kernel's layout, and with it later draws. Compiled code rounds in its own way."""
+    replay, recording, real = bench.replay, bench.replay.recording, bench.backprop.loss
+    if bench.bit_exact or replay.peers.any(recording.compiled):
+        return True
+    if not replay.peers.any(bool(recording.checkpoints)):
+        return False
+    scatter = abs(replay.run_compiled(Plan()).loss - real)  # unwatched, so this is what atomics alone do
+    drift = max(MARGIN * MARGIN * scatter, DRIFT * EPSILON[torch.float32] * abs(real))
+    return not replay.peers.any(not abs(recording.loss - real) <= drift)
 
 
 def with_recalled_rounding(bench: Bench, gaps: Mapping[str, Gap]) -> dict[str, Gap]:

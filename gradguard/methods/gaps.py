@@ -1,6 +1,7 @@
 """How far one tensor's gradient lies from another, entry by entry."""
 
 import torch
+from torch import Tensor
 
 from gradguard.measurement import Gap
 from gradguard.step.capture import Gradients
@@ -21,3 +22,12 @@ def exact_gaps(backprop: Gradients, truth: Gradients, peers: Peers) -> dict[str,
         name: Gap(apart**0.5, gg**0.5, nn**0.5, gn / gg if gg else 0.0)
         for name, apart, gg, nn, gn in zip(backprop, totals, totals, totals, totals, strict=True)
     }
+
+
+def differences(backprop: Gradients, truth: Gradients) -> Gradients:
+    def minus(gradient: Tensor | None, true: Tensor | None) -> Tensor | None:
+        if gradient is None or true is None:
+            return gradient if true is None else -true
+        return real_entries(gradient) - real_entries(true)
+
+    return {name: minus(gradient, truth[name]) for name, gradient in backprop.items()}

@@ -99,11 +99,6 @@ class Recording:
     draws_when_compiled: bool = False
 
     @property
-    def runs_differently(self) -> bool:
-        """Whether the real step ran in a way that replays do not: compiled, or with checkpoints."""
-        return self.compiled or bool(self.checkpoints)
-
-    @property
     def is_heavy(self) -> bool:
         """A step of many tiny operators waits for the interpreter on any device, and gets float64 for nothing."""
         return (self.operators - FEW_OPERATORS) * DISPATCH <= self.multiplications
