@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PINNED := -c constraints.txt
 
-.PHONY: demo test lint fuzz bench operators libraries versions install-check screenshot
+.PHONY: demo test test-devices lint fuzz bench operators libraries versions install-check screenshot
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -10,13 +10,16 @@ demo: .venv/.demo
 test: .venv/.test
 	$(BIN)/pytest -q -n 2
 
+test-devices: .venv/.test .venv/.devices
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -q -n 2 tests/devices
+
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-fuzz: .venv/.test
-	$(BIN)/python -m tests.fuzz --jobs 2 $(ARGS)
+fuzz: .venv/.test .venv/.devices
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m tests.fuzz --jobs 2 $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(PARTS)

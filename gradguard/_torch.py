@@ -1,9 +1,9 @@
 """Every private PyTorch name that gradguard depends on. ``tests/test_private_names.py`` fails when one moves."""
 
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import BuiltinMethodType, FrameType
 from typing import Any
 
@@ -21,6 +21,7 @@ with_function_modes = torch._C._EnableTorchFunction
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
+FLATTEN_RNN_WEIGHTS = torch._cudnn_rnn_flatten_weight
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -122,6 +123,15 @@ def describe_operator(op: Any) -> tuple[str, str, list[tuple[int, str]], bool]:
     return namespace, name, written, any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
 
 
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def softmax_or_zeros(scores: Tensor) -> Tensor:
+    """Along the last dimension. A row that is all masked gets zeros."""
+    return torch._safe_softmax(scores, -1)
+
+
 def each_norm(tensors: list[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors)
 
@@ -139,12 +149,9 @@ def gamma_slope(concentration: Tensor, sample: Tensor) -> Tensor:
 def matmul_precision(device: torch.device, kind: str) -> str:
     """``"ieee"``, ``"tf32"`` or ``"bf16"``: how float32 products of ``kind`` (matmul, conv, rnn) are rounded."""
     backend = {"cuda": "cuda", "cpu": "mkldnn"}.get(device.type)
-    if backend and hasattr(torch._C, "_get_fp32_precision_getter"):
+    if backend:
         return str(torch._C._get_fp32_precision_getter(backend, kind))
-    if backend == "cuda":
-        allowed = torch.backends.cuda.matmul.allow_tf32 if kind == "matmul" else torch.backends.cudnn.allow_tf32
-        return "tf32" if allowed else "ieee"
-    return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
+    return "ieee" if device.type == "mps" or torch.get_float32_matmul_precision() == "highest" else "tf32"
 
 
 def is_compile_wrapper(frame: FrameType) -> bool:
@@ -163,6 +170,38 @@ def caller() -> FrameType:
 
 
 @contextmanager
+def marking_thread(purpose: str) -> Iterator[Callable[[], bool]]:
+    """Yields a test for this thread, and for autograd's own threads while they run a backward pass of this one's."""
+    key = f"gradguard {purpose}"
+    torch._C._stash_obj_in_tls(key, True)
+    try:
+        yield lambda: torch._C._is_key_in_tls(key)
+    finally:
+        torch._C._remove_obj_from_tls(key)
+
+
+@contextmanager
+def outside_cuda_graphs() -> Iterator[None]:
+    """Inductor runs its kernels one by one, as it does for a graph that it cannot capture, and starts no new step."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    managers = [trees.get_manager(i, False) for i in range(torch.cuda.device_count())] if trees else []
+    with ExitStack() as way_back:
+        for manager in filter(None, managers):
+            way_back.callback(setattr, trees.GenerationTracker, "generation", trees.GenerationTracker.generation)  # type: ignore[union-attr]
+            way_back.callback(_set_attributes, manager, dict(vars(manager)))
+            manager._run = partial(_run_uncaptured, manager)
+        yield
+
+
+def _run_uncaptured(manager: Any, inputs: list[Any], function: Any) -> Any:
+    return manager.ids_to_funcs[function].model(inputs)
+
+
+def _set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
+    owner.__dict__ = attributes
+
+
+@contextmanager
 def intercepting_functions(
     handler: Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any],
     aliases: Sequence[tuple[dict[Any, Any], Any]] = (),
@@ -172,28 +211,27 @@ def intercepting_functions(
     Up to PyTorch 2.13 the patch sits below ``Function``, where it also sees ``op = MyFunction.apply`` bound at import.
     Later ``apply`` is native, and such ``aliases``, each a namespace and a key, have to be bound anew.
     """
-    native, thread = torch._C._FunctionBase.__dict__["apply"], threading.get_ident()
+    native = torch._C._FunctionBase.__dict__["apply"]
     is_native = vars(torch.autograd.Function)["apply"] is native
     base: Any = torch.autograd.Function if is_native else _function._SingleLevelFunction
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         original = native.__get__(None, cls)
-        if threading.get_ident() != thread:
-            return original(*args, **kwargs)
-        return handler(cls, original, args, kwargs)
+        return handler(cls, original, args, kwargs) if is_ours() else original(*args, **kwargs)
 
     bound = [(scope, key, scope[key]) for scope, key in aliases if is_bound_apply(scope.get(key))]
-    base.apply = classmethod(apply)
-    try:
-        for scope, key, alias in bound:
-            scope[key] = alias.__self__.apply
-        yield
-    finally:
-        for scope, key, alias in bound:
-            scope[key] = alias
-        del base.apply
-        if is_native:
-            base.apply = native
+    with marking_thread("functions") as is_ours:
+        base.apply = classmethod(apply)
+        try:
+            for scope, key, alias in bound:
+                scope[key] = alias.__self__.apply
+            yield
+        finally:
+            for scope, key, alias in bound:
+                scope[key] = alias
+            del base.apply
+            if is_native:
+                base.apply = native
 
 
 def is_bound_apply(value: Any) -> bool:
@@ -214,18 +252,19 @@ def intercepting_checkpoints(recomputes: Callable[[], bool]) -> Iterator[None]:
     module: Any = torch.utils.checkpoint
     stem = "_checkpoint_without_reentrant_generator"
     name = f"{stem}_impl" if hasattr(module, f"{stem}_impl") else stem
-    original, thread = getattr(module, name), threading.get_ident()
+    original = getattr(module, name)
 
     def generator(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread or recomputes():
+        if not is_ours() or recomputes():
             return original(*args, **kwargs)
         return iter([None])
 
-    setattr(module, name, generator)
-    try:
-        yield
-    finally:
-        setattr(module, name, original)
+    with marking_thread("checkpoints") as is_ours:
+        setattr(module, name, generator)
+        try:
+            yield
+        finally:
+            setattr(module, name, original)
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -18,6 +18,7 @@ from gradguard.errors import Abort, Trouble, is_out_of_memory
 from gradguard.measurement import Measurement, Obstacle, Question, Reference, Sample, malformed
 from gradguard.methods.bench import Bench
 from gradguard.progress import log
+from gradguard.replay.device_memory import giving_memory_back
 from gradguard.replay.own_backward import own_backward
 from gradguard.replay.replay import Replay, ReplayError, replaying
 from gradguard.report import Report
@@ -44,6 +45,11 @@ class Terms:
 
 def check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints: Hints, seed: int) -> Report:
     """The ``subject`` is the result of the real backward pass or, if there was none, the parameters to check."""
+    with giving_memory_back(step.start.devices):
+        return _check(step, subject, terms, hints, seed)
+
+
+def _check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints: Hints, seed: int) -> Report:
     real = subject if isinstance(subject, Backprop) else None
     names, recorded = list(subject.gradients if isinstance(subject, Backprop) else subject), False
     try:
@@ -145,14 +151,20 @@ def obstacle_from(error: BaseException) -> Obstacle:
 
 def check_nonfinite(step: Step | None, names: Collection[str], scale: float, total: int) -> Report:
     """The report on a finite loss whose gradient is not finite in ``names``."""
-    if step is not None:
-        try:
-            with replaying(step, step.parameters, scale, 0) as replay:
-                return _nonfinite_report(replay, names, total)
-        except (Exception, Abort):
-            log.debug("the search for a non-finite value ended early", exc_info=True)
-        finally:
-            step.peers.leave()
+    if step is None:
+        return _nonfinite_report(None, names, total)
+    with giving_memory_back(step.start.devices):
+        return _search_nonfinite(step, names, scale, total)
+
+
+def _search_nonfinite(step: Step, names: Collection[str], scale: float, total: int) -> Report:
+    try:
+        with replaying(step, step.parameters, scale, 0) as replay:
+            return _nonfinite_report(replay, names, total)
+    except (Exception, Abort):
+        log.debug("the search for a non-finite value ended early", exc_info=True)
+    finally:
+        step.peers.leave()
     return _nonfinite_report(None, names, total)
 
 

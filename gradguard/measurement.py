@@ -155,6 +155,8 @@ class Standard(NamedTuple):
 
 
 FINE = Standard(TOLERANCE, TARGET)
+TF32 = Standard(TOLERANCE, COARSE_TARGET)
+"""Only factors are rounded, so any gap beyond the imitated rounding counts. Where that is large, it is no obstacle."""
 
 
 @dataclass(frozen=True)

@@ -120,11 +120,14 @@ def storage_address(tensor: Tensor) -> int:
 
 
 def to_floats(scalars: Iterable[Tensor]) -> list[float]:
-    """Read many scalars off the device with one transfer."""
+    """Read many scalars with one transfer from each device."""
     values = list(scalars)
-    if len({value.device for value in values}) != 1:
-        return [float(value) for value in values]
-    return list(torch.stack(values).tolist())
+    devices = [value.device for value in values]
+    read = {
+        device: iter(torch.stack([v for v, on in zip(values, devices, strict=True) if on == device]).tolist())
+        for device in set(devices)
+    }
+    return [next(read[device]) for device in devices]
 
 
 def norms(tensors: Iterable[Tensor]) -> list[float]:
@@ -135,6 +138,11 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
     return torch.equal(_bits(first), _bits(second))
+
+
+def differ_in_bits(first: Tensor, second: Tensor) -> Tensor:
+    """For tensors of one shape and dtype. The answer stays on their device."""
+    return (_bits(first) != _bits(second)).any()
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -111,6 +111,7 @@ def trace_of(module, trainer):
     slots = [value for optimizer in trainer.optimizers for slot in optimizer.state.values() for value in slot.values()]
     grads = [p.grad for p in module.parameters()]
     tensors = [*module.state_dict().values(), *grads, *slots, *trainer.callback_metrics.values(), torch.get_rng_state()]
+    tensors += [torch.cuda.get_rng_state()] if trainer.strategy.root_device.type == "cuda" else []
     rates = [group["lr"] for optimizer in trainer.optimizers for group in optimizer.param_groups]
     flags = [p.requires_grad for p in module.parameters()]
     own = module.trace() if hasattr(module, "trace") else None

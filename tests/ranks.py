@@ -120,6 +120,20 @@ def a_fault_on_one_rank_stops_all():
 
 
 @scenario
+def no_rank_raises_before_the_alert_is_out():
+    def slow(report):
+        time.sleep(1)
+        Path("alerted").touch()
+
+    try:
+        fit(Net(2.0), GradGuard(alerts=[slow], evidence=False), data=own_batches(), **ddp()())
+    except BrokenGradientError:
+        assert Path("alerted").exists()
+        return
+    raise AssertionError("the fit went on")
+
+
+@scenario
 def stop_on_one_rank():
     module = Net(1.0 + RANK)
     trainer = fit(module, GradGuard(on_failure="stop", evidence=False), data=own_batches(), **ddp()())

@@ -1,6 +1,9 @@
 import asyncio
 import json
+import os
 import socket
+import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -15,7 +18,7 @@ import gradguard
 from gradguard import BrokenGradientError, GradGuard, Report, Site, Webhook
 from gradguard.outputs import alerts, webhook
 from gradguard.report import Distance
-from tests.helpers import Apply, Fault, Net, batches, fit
+from tests.helpers import ROOT, Apply, Fault, Net, batches, fit
 
 FAILURE = Report("fail", 3, 0.5, 0.0, reason="wrong sign", broken={"w": Distance(0.5, 0.0)})
 
@@ -54,6 +57,25 @@ def pauses(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(webhook.time, "sleep", (taken := []).append)
     return taken
+
+
+JOB = """
+import sys
+from gradguard import GradGuard, Webhook
+from gradguard.outputs import alerts
+from tests.helpers import Net, batches, fit
+
+alerts.DEADLINE = 0.1
+fit(Net(1.5), GradGuard(alerts=[lambda report: Webhook(sys.argv[1])(report)], on_failure=sys.argv[2]), data=batches(1))
+"""
+
+
+@pytest.mark.parametrize("on_failure", ["raise", "warn"])
+def test_a_webhook_that_is_told_to_wait_outlasts_the_run(on_failure):
+    with server((429, {"Retry-After": "3"}), (200, {})) as (url, bodies):
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), "no_proxy": "127.0.0.1"}
+        done = subprocess.run([sys.executable, "-c", JOB, url, on_failure], env=environment, capture_output=True)
+    assert (len(bodies), b"BrokenGradientError" in done.stderr) == (2, on_failure == "raise")
 
 
 def test_a_failure_reaches_the_webhook_before_the_error(pauses):

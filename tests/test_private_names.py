@@ -22,6 +22,9 @@ TORCH = """
     nn.modules._functions.BackwardHookFunction utils._python_dispatch.TorchDispatchMode utils._pytree.tree_flatten
     utils.checkpoint._checkpoint_without_reentrant_generator
     Tensor._version Tensor._backward_hooks Tensor._post_accumulate_grad_hooks Tensor._values
+    _C._stash_obj_in_tls _C._is_key_in_tls _C._remove_obj_from_tls _safe_softmax _cudnn_rnn_flatten_weight
+    _inductor.cudagraph_trees.get_manager _inductor.cudagraph_trees.CUDAGraphTreeManager._run
+    _inductor.cudagraph_trees.GenerationTracker.generation
     distributed.fsdp.FSDPModule._get_fsdp_state
 """
 
@@ -29,6 +32,7 @@ TORCH = """
 @pytest.mark.parametrize("path", TORCH.split())
 def test_pytorch_still_has(path):
     importlib.import_module("torch.distributed.fsdp")
+    importlib.import_module("torch._inductor.cudagraph_trees")
     assert functools.reduce(getattr, path.split("."), torch) is not None
 
 
@@ -67,6 +71,21 @@ def test_a_compiled_region_shows_on_the_stack_when_it_runs_eagerly():
 
     with torch.compiler.set_stance("force_eager"):
         assert (inside(), torch.compile(inside, backend="eager")()) == (False, True)
+
+
+def test_inductor_runs_a_graphs_kernels_directly_and_is_left_as_it_was(monkeypatch):
+    trees = importlib.import_module("torch._inductor.cudagraph_trees")
+    manager = trees.CUDAGraphTreeManager.__new__(trees.CUDAGraphTreeManager)  # a whole one needs a GPU
+    function = trees.WrappedFunction(sum, [], trees.FunctionID(0), (), (), ())
+    manager.graph, manager.ids_to_funcs, manager.id_to_compile_id = object(), {0: function}, {0: None}
+    manager.id_to_mode, manager.running_forwards_with_pending_backwards = {0: trees.CompilationMode.FORWARD}, False
+    monkeypatch.setattr(trees, "get_manager", lambda *args: manager)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    before = dict(vars(manager)), manager.get_curr_generation()
+    with _torch.outside_cuda_graphs():
+        trees.GenerationTracker.generation += 1
+        assert manager.run([1, 2], 0) == 3
+    assert (vars(manager), manager.get_curr_generation()) == before
 
 
 def test_lightning_still_has_what_we_read():

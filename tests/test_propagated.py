@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from gradguard import GradGuard, _torch
+from gradguard.replay.attention import spelt
 from gradguard.replay.journal import Journal
-from gradguard.replay.propagation import attention, differences
+from gradguard.replay.propagation import differences
 from gradguard.replay.propagation.propagator import Propagator
 from gradguard.replay.replay import Replay
 from tests.helpers import FIRST, Apply, Net, Scale, assert_passes, batches, fit, harmless
@@ -94,7 +95,7 @@ def test_a_carried_difference_is_the_float64_one_in_pieces_of_any_size(name, see
     arguments = FUNCTIONS[name], values[:2], values[2:]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(differences, "PIECE_ON_CPU", piece)
-        patch.setattr(attention, "MOST_SCORES", piece)
+        patch.setattr(spelt, "MOST_SCORES", piece)
         assert carried_slope(*arguments) == pytest.approx(true_slope(*arguments), rel=1e-4, abs=1e-3)
 
 

@@ -1,6 +1,6 @@
 """Find the operation that first turned a finite gradient into NaN or infinity."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from math import isfinite
 from typing import Any
 
@@ -15,7 +15,7 @@ from gradguard.replay.plan import Plan
 from gradguard.replay.replay import Replay
 from gradguard.report import Workings
 from gradguard.step.capture import Gradients
-from gradguard.tensors import real_entries, to_floats
+from gradguard.tensors import real_entries
 
 SHORT = 1 << 14
 
@@ -24,18 +24,25 @@ def is_finite(tensor: Tensor) -> bool:
     return bool(real_entries(tensor).isfinite().all())
 
 
+def may_be_nonfinite(gradients: Iterable[Tensor | None]) -> Tensor:
+    """A flag on the gradients' device, from one read of each. An overflow raises it too. This runs on every step."""
+    values = [_torch.local_values(gradient) for gradient in gradients if gradient is not None]
+    on_host = [value for value in values if value.is_cpu]
+    # Biases and scales are half of all tensors, and calling costs more than reading them.
+    vectors = [value for value in on_host if value.dim() == 1 and value.numel() <= SHORT]
+    joined = {id(vector) for vector in vectors}
+    total = sum(value.sum().item() for value in on_host if id(value) not in joined)
+    total += torch.cat(vectors).sum().item() if vectors else 0.0
+    if len(on_host) == len(values) or not isfinite(abs(total)):
+        return torch.tensor(not isfinite(abs(total)), device="cpu")
+    norms = _torch.each_norm([value for value in values if not value.is_cpu])
+    return ~torch.stack([norm.to(norms[0].device) for norm in norms]).isfinite().all()
+
+
 def nonfinite_names(gradients: Gradients) -> list[str]:
-    """Reads each gradient once if all are finite. This runs on every step."""
-    present = {name: _torch.local_values(g) for name, g in gradients.items() if g is not None}
-    values = list(present.values())
-    if values and not values[0].is_cpu:  # one fused kernel, and one transfer
-        total = sum(to_floats(_torch.each_norm(values)))
-    else:  # biases and scales are half of all tensors, and calling costs more than reading them
-        vectors = [value for value in values if value.dim() == 1 and value.numel() <= SHORT and value.is_cpu]
-        joined = {id(vector) for vector in vectors}
-        total = sum(value.sum().item() for value in values if id(value) not in joined)
-        total += torch.cat(vectors).sum().item() if vectors else 0.0
-    return [] if isfinite(abs(total)) else [name for name, gradient in present.items() if not is_finite(gradient)]
+    if not may_be_nonfinite(gradients.values()):
+        return []
+    return [name for name, g in gradients.items() if g is not None and not is_finite(_torch.local_values(g))]
 
 
 def diagnose_nonfinite(replay: Replay | None, names: Collection[str], total: int) -> Diagnosis:

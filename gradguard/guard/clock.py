@@ -12,6 +12,7 @@ from gradguard.guard.schedule import Schedule
 class Clock:
     def __init__(self, schedule: Schedule, device: torch.device) -> None:
         self._schedule, self._device = schedule, device
+        self._has_queue = device.type == getattr(torch.accelerator.current_accelerator(), "type", None)
         self._began = self._watching = 0.0
         self.checking = 0.0
         """Seconds spent on checks in this batch."""
@@ -35,8 +36,8 @@ class Clock:
 
     @contextmanager
     def charging(self, *, watch: bool = False, synchronised: bool = True) -> Iterator[None]:
-        """Work that is queued on the device finishes first, so that it counts as training."""
-        synchronised = synchronised and self._device.type != "cpu"
+        """Work that is queued on the device finishes first, so that it counts as training. Not between checks."""
+        synchronised = synchronised and not watch and self._has_queue
         if synchronised:
             torch.accelerator.synchronize(self._device)
         began = time.perf_counter()

@@ -1,16 +1,14 @@
 """Which parameters to check next, and which have been."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradguard import _torch
 from gradguard.errors import Trouble
 from gradguard.replay.headroom import available_bytes
 from gradguard.report import Report
-from gradguard.tensors import real_entries, to_floats
 
 
 class Coverage:
@@ -50,14 +48,9 @@ class Coverage:
         left = report.unresolved if report._workings.trouble is Trouble.TIME else ()
         self._leads = left[: len(left) // 2] if left == self._leads else left
 
-    def with_first_gradient(self, eligible: Mapping[str, Tensor]) -> list[str]:
-        """Tensors that no check has covered, and that have a gradient for the first time."""
-        dormant = [name for name in eligible if name not in self.covered and name not in self._woken]
-        values = {
-            name: real_entries(_torch.local_values(g)) for name in dormant if (g := eligible[name].grad) is not None
-        }
-        sizes = to_floats(_torch.each_norm(list(values.values()))) if values else []
-        return [name for name, size in zip(values, sizes, strict=True) if size > 0]
+    def dormant(self, eligible: Iterable[str]) -> list[str]:
+        """Tensors that no check has covered, and that have not been seen to get a gradient."""
+        return [name for name in eligible if name not in self.covered and name not in self._woken]
 
     def wake(self, names: Collection[str]) -> None:
         self._woken.update(names)
@@ -86,3 +79,10 @@ def spare_bytes(device: torch.device) -> float:
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return (torch.cuda.mem_get_info(device)[0] + unused) / 2
     return available_bytes() / 2 if device.type == "cpu" else float("inf")
+
+
+def room_beside_backward(device: torch.device) -> float:
+    """What a GPU can lend while the real backward pass runs, if that takes as much again as the run holds now."""
+    if device.type != "cuda":
+        return float("inf")
+    return spare_bytes(device) - torch.cuda.memory_allocated(device) / 2

@@ -48,6 +48,8 @@ class Outcomes:
             report = self._with_evidence(report, real)
         self._reports.append(report)
         self.reporter.publish(report, coverage, overhead, ends_run=on_failure != "warn", blind=blind)
+        if news and on_failure != "warn" and self._host.world_size > 1:
+            gather_from_ranks(None)  # a launcher kills all ranks when one exits, and rank 0 may still be alerting
         if news and on_failure == "raise":
             raise BrokenGradientError(report)
         if news:

@@ -53,12 +53,13 @@ class Reporter:
         self._this_fit[report.verdict] += 1
         self._cuts.update(cut.location for cut in report.cuts)
         self._unexercised.update(report.unexercised)
-        news = told.track(report, blind) or (ends_run and report.verdict == "fail")
+        is_last = ends_run and report.verdict == "fail"
+        news = told.track(report, blind) or is_last
         new_cuts = [cut for cut in report.cuts if told.first_time(f"cut {cut.module} {cut.location}")]
         new_reason = report.verdict == "inconclusive" and told.first_time(re.sub(r"-?\d[\d.e+-]*", "#", report.reason))
         if self._speaks:
             self._log(report, coverage, overhead, as_text=news or new_reason or bool(new_cuts))
-            for problem in send_alerts(self._alerts, report) if news else ():
+            for problem in send_alerts(self._alerts, report, last=is_last) if news else ():
                 say(problem, logging.WARNING)
         if report.verdict == "pass":
             self._remark_on_pass(report, new_cuts, cleared=news)
@@ -127,6 +128,8 @@ class Reporter:
                 f"{count(len(self._cuts), 'cut')}{discarded}; overhead {overhead:.1%}"
                 f"{', with early checks that a longer run spreads out' if early else ''}."
             )
+        if self._host.unsupported:
+            return  # its one warning has been given
         if not told.verdicts["pass"] + told.verdicts["fail"]:
             why = f"The last obstacle: {self.last_obstacle}" if self.last_obstacle else _NO_BACKWARD
             self.warn(f"this fit ended without a single conclusive check, so its gradients are unchecked. {why}")

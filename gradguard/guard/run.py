@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradguard import _torch
 from gradguard.check import Terms
 from gradguard.decide.judge import Policy
 from gradguard.decide.reporting import inconclusive
 from gradguard.errors import Abort, Trouble
 from gradguard.guard.checker import Checker
 from gradguard.guard.clock import Clock
-from gradguard.guard.coverage import spare_bytes
+from gradguard.guard.coverage import room_beside_backward, spare_bytes
+from gradguard.guard.first_gradients import FirstGradients
 from gradguard.guard.host import Host
 from gradguard.guard.options import Options
 from gradguard.guard.outcome import Outcomes
@@ -45,6 +47,7 @@ class Run:
         self._outcomes = Outcomes(host, options, state.announcements, reports)
         self._real: RealStep | None = None
         self._capture: tuple[Capture, Tensor] | None = None
+        self._first_gradients: FirstGradients | None = None
         self._hooks = ExitStack()
         self._last: Report | None = None
         self._due = self._watching = False
@@ -63,7 +66,7 @@ class Run:
         self._watching = (self._options.watch_nonfinite or self._due) and self._host.scaler() is None
         if looks_around := self._due or batch % LOOK_AROUND_EVERY == 0:
             self._selection.look_around()
-        return looks_around or self._watching or not self._host.one_loss
+        return looks_around or self._watching or bool(self._first_gradients) or not self._host.one_loss
 
     def step_begins(self, arguments: tuple[Any, ...]) -> None:
         """The last moment before the user's code, after every hook that may change the batch or the generators."""
@@ -92,18 +95,16 @@ class Run:
             real.loss, real.ordinal = loss.detach(), ordinal
         if real is not None and real.start is not None and self._selection.wants(ordinal):
             with self._clock.charging():
-                room = float("inf") if self._checker.distributed else spare_bytes(self._host.device)
-                capture = Capture(
-                    self._coverage.sample(self._selection.eligible(), room), grad_is_local=self._host.world_size == 1
-                )
+                capture = self._new_capture()
             self._capture = self._hooks.enter_context(capture), scaled
 
     def backward_ends(self) -> None:
         self._hooks.close()
         real, captured, self._capture = self._real, self._capture, None
         looks_around = self._options.every_n_steps is None and (self._due or self._batch % LOOK_AROUND_EVERY == 0)
-        if real is not None and (self._watching or looks_around):
+        if real is not None and (self._watching or looks_around or self._first_gradients):
             with self._clock.charging(watch=True):
+                self._wake_first_gradients()
                 if self._watching:
                     self._watch.after_backward(self._selection.tensors, real)
                 if looks_around:
@@ -129,23 +130,32 @@ class Run:
         self._clock.end_batch()
         self._selection.end_batch(self._backwards, checked=self._last is not None)
         if self._options.watch_nonfinite and (scaler := self._host.scaler()):
-            self._watch.follow_scaler(scaler.get_scale())
+            self._watch.follow_scaler(scaler)
         if self._last is not None:
             self._schedule.checked(self._batch, self._clock.checking)
             if self._checker.distributed:
                 self._schedule.next_batch = gather_from_ranks(self._schedule.next_batch)[0]
             self._outcomes.reporter.introduce(self._last, self._clock.checking, self._schedule.next_batch)
         if self._outcomes.reporter.picture_is_stale():
-            with self._clock.charging():
+            with self._clock.charging(synchronised=False):
                 self._outcomes.reporter.redraw()
 
     def run_ends(self, *, finished: bool) -> None:
         self._release()
         if finished:
+            self._watch.catch_up()
             self._selection.look_around()
             wanted, schedule = self._selection.wanted(), self._schedule
             uncovered = [name for name in wanted if name not in self._coverage.covered]
             self._outcomes.reporter.conclude(uncovered, len(wanted), schedule.overhead, early=schedule.is_in_debt)
+
+    def _new_capture(self) -> Capture:
+        host = self._host
+        sample = self._coverage.sample(
+            self._selection.eligible(), float("inf") if self._checker.distributed else spare_bytes(host.device)
+        )
+        size = sum(_torch.local_part(tensor).nbytes for tensor in sample.values())
+        return Capture(sample, grad_is_local=host.world_size == 1, parks=size > room_beside_backward(host.device))
 
     def _check(self, real: RealStep, capture: Capture, scaled: Tensor) -> Report | None:
         """None if the check is put off to a later batch."""
@@ -179,9 +189,15 @@ class Run:
 
     def _look_for_first_gradients(self) -> None:
         """A zero-initialised branch or a late loss term is checked soon after it starts to get a gradient."""
-        awake = self._coverage.with_first_gradient(self._selection.eligible())
-        if self._checker.distributed:
-            awake = sorted(set().union(*gather_from_ranks(awake)))
+        eligible, device = self._selection.eligible(), self._host.device
+        if dormant := {name: eligible[name] for name in self._coverage.dormant(eligible)}:
+            self._first_gradients = FirstGradients(dormant, device, distributed=self._checker.distributed)
+        if self._due or device.type == "cpu":
+            self._wake_first_gradients()
+
+    def _wake_first_gradients(self) -> None:
+        look, self._first_gradients = self._first_gradients, None
+        awake = look.names() if look else []
         self._coverage.wake(awake)
         if awake and not self._due:
             self._schedule.hurry()

@@ -56,7 +56,7 @@ def by_slopes(bench: Bench, question: Question) -> Iterator[Measurement]:
         few = reader.wide and len(groups) > MOST_GROUPS / DIRECTIONS
         gaps = estimate_gaps(reader, profile, group, 2 if few else DIRECTIONS, question.null)
         if question.link is Link.WHOLE and not question.reference.compiled:  # the real gradient has its rounding too
-            standard = Standard.at(max(bench.replay.recording.epsilon, reader.kernel_epsilon))
+            standard = max(bench.standard, Standard.at(reader.kernel_epsilon))
             gaps = with_recalled_rounding(bench, gaps)
         yield Measurement(question, gaps, Probe.APART, Weight.PROOF, standard)
 

@@ -9,7 +9,7 @@ import torch
 from gradguard.allow import Allowances
 from gradguard.constants import CLEARANCE, DRIFT, LONGEST_STEP, MARGIN, TOLERANCE
 from gradguard.errors import Abort
-from gradguard.measurement import AS_IT_RAN, Gap, Link, Reference
+from gradguard.measurement import AS_IT_RAN, TF32, Gap, Link, Reference, Standard
 from gradguard.methods.balance import Balance
 from gradguard.methods.graph import Call
 from gradguard.methods.imbalances import Imbalances, find_imbalances, settle_cuts
@@ -40,6 +40,9 @@ class Bench:
 
         peers, recording = replay.peers, replay.recording
         self.widest, self.coarse = widest_dtype(replay.step.device), peers.any(is_coarse(recording.epsilon))
+        has_16_bits = peers.any(recording.formats.has_16_bits)
+        self.standard = TF32 if self.coarse and not has_16_bits else Standard.at(peers.max(recording.epsilon))
+        """For the real gradient."""
         self.has_kernels, self.kernel_branches = peers.any(recording.has_kernels), peers.max(recording.kernel_branches)
         self.draws_when_compiled = peers.any(recording.draws_when_compiled)
         self.used = set(peers.union(recording.used))

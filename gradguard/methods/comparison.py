@@ -11,7 +11,7 @@ import torch
 
 from gradguard.constants import ACCUMULATION, COARSE_TOLERANCE, DRIFT, MARGIN, ROUNDING_SAMPLES, TARGET, TOLERANCE
 from gradguard.errors import Abort
-from gradguard.measurement import Gap, Link, Measurement, Probe, Question, Reference, Standard, Weight
+from gradguard.measurement import Gap, Link, Measurement, Probe, Question, Reference, Weight
 from gradguard.methods.bench import Bench
 from gradguard.methods.gaps import differences, exact_gaps
 from gradguard.replay.plan import Plan
@@ -26,7 +26,7 @@ def compare(bench: Bench, question: Question) -> Iterator[Measurement]:
     bench.compared[Link.RUN, question.reference] = bench.backprop.gradients, truth
     gaps = _with_rounding(bench, question.reference, gaps, question.setting)
     weight = Weight.DOUBT if question.setting >= ROUNDING_SAMPLES else Weight.GLANCE
-    yield Measurement(question, gaps, Probe.EXACT, weight, _standard(bench))
+    yield Measurement(question, gaps, Probe.EXACT, weight, bench.standard)
 
 
 def compare_nearby(bench: Bench, question: Question) -> Iterator[Measurement]:
@@ -55,11 +55,11 @@ def compare_nearby(bench: Bench, question: Question) -> Iterator[Measurement]:
             gap, error=factor * gap.error, length_error=factor * gap.length_error
         )
     here = replace(question, reference=reference, setting=ROUNDING_SAMPLES + 1)
-    yield Measurement(here, dict(gaps), Probe.EXACT, Weight.GLANCE, _standard(bench))
+    yield Measurement(here, dict(gaps), Probe.EXACT, Weight.GLANCE, bench.standard)
     for name in gaps.keys() - strays:
         if nearby[name].size <= gaps[name].size / 2:
             gaps[name] = replace(nearby[name], error=gaps[name].error, length_error=gaps[name].length_error)
-    yield Measurement(question, gaps, Probe.EXACT, Weight.PROOF, _standard(bench))
+    yield Measurement(question, gaps, Probe.EXACT, Weight.PROOF, bench.standard)
 
 
 def _repeats_the_forward(bench: Bench) -> bool:
@@ -117,7 +117,3 @@ def _imitations(bench: Bench, reference: Reference, samples: int) -> list[dict[s
 
 def _of(question: Question, gradients: Gradients) -> Gradients:
     return {name: gradients[name] for name in question.tensors}
-
-
-def _standard(bench: Bench) -> Standard:
-    return Standard.at(bench.replay.peers.max(bench.replay.recording.epsilon))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradguard.constants import STEP_RATIO
-from gradguard.measurement import Link, Measurement, Probe, Question, Standard, Weight
+from gradguard.measurement import Link, Measurement, Probe, Question, Weight
 from gradguard.methods.bench import Bench
 from gradguard.methods.comparison import with_recalled_rounding
 from gradguard.methods.directions import Direction, EntryPart
@@ -27,7 +27,7 @@ def wiggle(bench: Bench, question: Question) -> Iterator[Measurement]:
     bench.compared[Link.WHOLE, question.reference] = real, truth
     gaps = with_recalled_rounding(bench, exact_gaps(real, truth, replay.peers))
     weight = Weight.PROOF if reader.exact else Weight.GLANCE
-    yield Measurement(question, gaps, Probe.EXACT, weight, Standard.at(replay.recording.epsilon))
+    yield Measurement(question, gaps, Probe.EXACT, weight, bench.standard)
 
 
 def _differences(reader: SlopeReader, name: str, weight: Tensor, size: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 import html
 import json
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -18,6 +19,7 @@ LONGEST_LIST = 20
 LONGEST_WAIT = 30.0
 """A server that asks for a longer pause gets no retry."""
 
+_KEEPER = "gradguard-webhook"
 _INVISIBLE = "\u200b"
 _OPENINGS = {
     "fail": "gradguard found a broken gradient",
@@ -49,6 +51,15 @@ class Webhook:
 
     def __call__(self, report: Report) -> None:
         body = json.dumps({"text": chat_text(report), "report": as_json(report, LONGEST_LIST)}).encode()
+        # Alerts run in daemon threads. This one is not, and keeps the process alive for as long as a delivery may take.
+        done, longest = threading.Event(), (self._retries + 1) * self._timeout + self._retries * LONGEST_WAIT
+        threading.Thread(target=done.wait, args=(longest,), name=_KEEPER, daemon=False).start()
+        try:
+            self._deliver(body)
+        finally:
+            done.set()
+
+    def _deliver(self, body: bytes) -> None:
         for attempt in range(self._retries + 1):
             problem, pause = self._post(body, 0.5 * 2**attempt)
             if problem is None:
@@ -69,6 +80,14 @@ class Webhook:
         except Exception as error:
             return type(getattr(error, "reason", error)).__name__, backoff
         return None, None
+
+
+def wait_for_webhooks() -> bool:
+    """Says whether any was still on its way."""
+    keepers = [thread for thread in threading.enumerate() if thread.name == _KEEPER and thread.is_alive()]
+    for keeper in keepers:
+        keeper.join()
+    return bool(keepers)
 
 
 def chat_text(report: Report) -> str:

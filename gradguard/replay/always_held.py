@@ -8,6 +8,7 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.constants import HUGE
 from gradguard.replay.branches import CONSTANT, Rule
+from gradguard.replay.tape import Provided
 
 
 def _embedding_rows(
@@ -26,20 +27,23 @@ def _embedding(
     return torch.where((ids == padding).unsqueeze(-1), rows, found)
 
 
-def _swallowed(result: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor] | None:
-    if result.is_complex() or result.dim() < 2:
+def _threshold(dtype: torch.dtype) -> float:
+    return -min(HUGE, torch.finfo(dtype).max / 2)
+
+
+def _swallowed(result: Tensor, *args: Any, **kwargs: Any) -> Provided | None:
+    if result.is_complex() or result.dim() < 2 or not result.numel():
         return None
-    where = result.isfinite() & (result < -min(HUGE, torch.finfo(result.dtype).max / 2))
-    return (where, result[where]) if where.any() else None
+    return Provided(result.nan_to_num(0, 0, 0).amin() < _threshold(result.dtype), result.dtype)
 
 
-MASKING = Rule(
-    _swallowed,
-    lambda then, a, b, alpha=1: (total := torch.add(a, b, alpha=alpha)).masked_scatter(
-        then[0], then[1].to(total.dtype)
-    ),
-    from_result=True,
-)
+def _swallow(dtype: torch.dtype, a: Any, b: Any, alpha: float = 1) -> Tensor:
+    total = torch.add(a, b, alpha=alpha)
+    return torch.where(total < _threshold(dtype), total.to(dtype).to(total.dtype), total)
+
+
+MASKING = Rule(_swallowed, _swallow, from_result=True)
+"""A huge mask swallows what it is added to, and must do so in a wider dtype too."""
 _DRAWN = (
     "rand randn randint rand_like randn_like randint_like randperm normal uniform exponential cauchy log_normal "
     "geometric random multinomial poisson binomial _sample_dirichlet"

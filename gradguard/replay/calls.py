@@ -4,14 +4,15 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradguard import _torch
+from gradguard.replay.attention.routing import ATTENTION, attend
 from gradguard.replay.context import Context
 from gradguard.replay.cuts import Cuts, writes_first_argument
+from gradguard.replay.draws import RECURRENT, run_recurrent
 from gradguard.replay.journal import UNSEEN
 from gradguard.replay.kernels import forward_alone, run_kernel
 from gradguard.replay.native_kernels import Bridge
@@ -70,6 +71,8 @@ class CallMode(TorchFunctionMode):
         if func is _torch.SET_GRAD_ENABLED:
             self._cuts.grad_mode_changes(args[0])
             return func(*args)
+        if func is _torch.FLATTEN_RNN_WEIGHTS:  # it would move frozen weights, which have no stand-in
+            return None
         if context.propagator is not None and func in _UNSEEN_READS:
             context.propagator.expose(map(context.standins.redirect, tensors_in((args, kwargs))))
         if not context.kernels and not torch.is_grad_enabled() and _torch.inside_function_forward():
@@ -80,8 +83,10 @@ class CallMode(TorchFunctionMode):
         if func in _FLAG_SETTERS:
             context.standins.pin(args[0])
         run = self._set_data if func == SET_DATA else self._promotion.runner(func, args, kwargs)
-        if func is F.scaled_dot_product_attention:
-            run = partial(run_kernel, context, func, run)
+        if func is ATTENTION:
+            run = partial(attend, context, run)
+        elif func in RECURRENT and args[0].is_cuda:
+            run = partial(run_recurrent, context, func, run)
         elif func is Tensor.register_hook and hook_site(context, args[1]) in self._plan.repaired:
             args = (args[0], lambda grad: None)
         elif context.native.recording:

@@ -1,10 +1,14 @@
 """The state that the parts of one replay share."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import InitVar, dataclass, field, replace
 from typing import Any
 
 from gradguard import _torch
+from gradguard.replay.attention.launch import Launch
+from gradguard.replay.domains import Objections
+from gradguard.replay.formats import Imitation
 from gradguard.replay.headroom import Headroom
 from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Plan
@@ -38,6 +42,8 @@ class Context:
     kernels: list[KernelCall] = field(default_factory=list)
     """The custom ``Function`` calls that are running, outermost first."""
     last_kernel: KernelCall | None = None
+    launch: Launch | None = None
+    """The latest of a fused attention kernel, in a recording."""
     in_native_kernel: bool = False
     in_backward: bool = False
     call_has_grad: bool = False
@@ -55,7 +61,18 @@ class Context:
         plan, self.journal, self.headroom = self.plan, Journal(), Headroom()
         self.propagator = Propagator(plan.shift, self.journal) if plan.propagated and plan.shift else None
         self.standins = StandIns(sources, replace(plan, shift=self.propagator or plan.shift), self.headroom)
-        self.devices = self.step.start.devices
+        self.devices, self.objections = self.step.start.devices, Objections()
+        seed = plan.rounding_seed
+        self.imitation = None if seed is None else Imitation(self.recording.formats, seed, finely=plan.round_finely)
+
+    @contextmanager
+    def native_kernel(self) -> Iterator[None]:
+        """Inside, nothing is promoted, held or rounded."""
+        outer, self.in_native_kernel = self.in_native_kernel, True
+        try:
+            yield
+        finally:
+            self.in_native_kernel = outer
 
     @property
     def scope(self) -> Hashable:

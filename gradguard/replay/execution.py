@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
+from gradguard.replay.attention.routing import intercepting_inner_attention
 from gradguard.replay.calls import CallMode
 from gradguard.replay.context import Context
 from gradguard.replay.operators import OperatorMode
@@ -44,11 +45,13 @@ def execute_watched(context: Context) -> Tensor:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_kept))
         stack.enter_context(_torch.intercepting_functions(calls.function, context.aliases))
         stack.enter_context(_torch.intercepting_checkpoints(calls.recomputes))
+        stack.enter_context(intercepting_inner_attention(context))
         if context.propagator is not None:
             stack.enter_context(context.propagator)
         stack.enter_context(OperatorMode(context))
         precision: AbstractContextManager[Any] = context.step.precision() if plan.dtype is None else nullcontext()
-        with precision, calls:
+        # Each thread numbers its own nodes, so a step's own call of autograd has to stay on this one.
+        with precision, torch.autograd.set_multithreading_enabled(False), calls:
             loss = context.step.run(context.see)
         loss = context.standins.redirect(loss)
         if plan.backward:
@@ -62,6 +65,7 @@ def _backward(context: Context, calls: CallMode, loss: Tensor) -> None:
     leaves = [leaf for leaf in context.standins.leaves() if name_of(leaf) in (context.plan.wanted or ())]
     if not (loss.requires_grad and leaves):
         return
+    context.objections.raise_any()  # a backward kernel gets the indices as they were saved
     with _torch.unobserved():
         cotangent = torch.full_like(loss, context.scale * context.plan.cotangent)
         if context.plan.observer is not None:
@@ -75,7 +79,7 @@ def execute_compiled(context: Context) -> Tensor:
     for tensor in context.recording.written:
         context.journal.before_write(tensor)
     stance = nullcontext() if context.step.may_compile else torch.compiler.set_stance("eager_on_recompile")
-    with stance, torch.enable_grad():
+    with stance, torch.enable_grad(), _torch.outside_cuda_graphs():
         with context.step.precision():
             loss = context.step.run(context.see)
         if context.plan.backward and loss.requires_grad:

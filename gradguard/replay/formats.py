@@ -26,6 +26,11 @@ def epsilon(form: Format) -> float:
     return 2.0**-10 if isinstance(form, str) else EPSILON[form]
 
 
+def product_format(device: torch.device, kind: str) -> Format:
+    """What the factors of a float32 product of this kind are rounded to."""
+    return _INSIDE_FLOAT32.get(_torch.matmul_precision(device, kind), torch.float32)
+
+
 class Formats:
     """The coarsest format in which each operator produced each shape."""
 
@@ -37,10 +42,14 @@ class Formats:
     def coarsest(self) -> Format:
         return max(self.used, key=epsilon, default=torch.float32)
 
+    @property
+    def has_16_bits(self) -> bool:
+        return not self.used.isdisjoint((torch.float16, torch.bfloat16))
+
     def note(self, operator: str, out: Tensor) -> None:
         form: Format = out.dtype
         if operator in PRODUCTS and form == torch.float32:
-            form = _INSIDE_FLOAT32.get(_torch.matmul_precision(out.device, PRODUCTS[operator]), form)
+            form = product_format(out.device, PRODUCTS[operator])
         self.used.add(form)
         for key in (operator, (operator, out.shape)):
             if self._seen.setdefault(key, form) != form:
@@ -61,21 +70,21 @@ class Imitation:
 
     def inputs(self, operator: str, args: Any) -> Any:
         form = self._formats.of(operator)
-        return map_tensors(lambda tensor: self._round(tensor, form), args) if operator in PRODUCTS else args
+        return map_tensors(lambda tensor: self.round(tensor, form), args) if operator in PRODUCTS else args
 
     def results(self, operator: str, results: Any, asked: torch.dtype | None = None) -> Any:
         def rounded(out: Tensor) -> Tensor:
-            return out if out.is_nested else self._round(out, asked or self._formats.of(operator, out.shape))
+            return out if out.is_nested else self.round(out, asked or self._formats.of(operator, out.shape))
 
         return map_tensors(rounded, results)
 
-    def _round(self, value: Tensor, form: Format) -> Tensor:
+    def round(self, value: Tensor, form: Format) -> Tensor:
         if value.dtype not in EPSILON or value.layout != torch.strided or value.is_neg():
             return value
         if not isinstance(form, str) and form not in EPSILON:
             return value
         if value.is_conj():  # down here, operators ignore the lazy flag
-            return self._round(value.conj(), form).conj()
+            return self.round(value.conj(), form).conj()
         if self._finely:  # a result that has saturated to a round number would survive the grid below
             form, value = value.dtype, value * (1 + self._phases.choice((-1, 1)) * EPSILON[value.dtype])
         phase = self._phases.uniform(0.6, 0.95)
@@ -87,4 +96,5 @@ class Imitation:
         else:
             coarse = moved.to(form.to_real())
         rounded = moved.copy_(coarse).div_(phase)
-        return rounded if rounded.sum().isfinite() else torch.where(rounded.isfinite(), rounded, value)
+        all_finite = rounded.is_cpu and rounded.sum().isfinite()  # elsewhere, asking would make the host wait
+        return rounded if all_finite else torch.where(rounded.isfinite(), rounded, value)

@@ -4,8 +4,7 @@ A shift small enough for float64 would vanish in the kernel's rounding. So the k
 the change in its inputs with a much larger local step, and scales that response back down.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from copy import copy
 from math import sqrt
 from typing import Any
@@ -59,7 +58,7 @@ class NativeKernel:
         values, twin = [self._leaves[slot] for slot in self._slots], copy(self)
         twin._go_float32()
         try:
-            with self._inside(), torch.no_grad(), _torch.without_function_modes():
+            with self._context.native_kernel(), torch.no_grad(), _torch.without_function_modes():
                 native = self._evaluate(self._narrow(values))
                 rounded, fine = (twin._evaluate(twin._narrow(inputs)) for inputs in (self._narrow(values), values))
                 pairs = [triple for triple in zip(native, rounded, fine, strict=True) if triple[0].dtype in EPSILON]
@@ -75,7 +74,7 @@ class NativeKernel:
     def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs, and those of them that carry no gradient."""
         base, key = self._context.base, ("kernel", self._kernel.name)
-        with self._inside():
+        with self._context.native_kernel():
             anchor = None if base.recording else base.take(key)
             origin = anchor or [tensor.detach().clone() for tensor in inputs]
             with torch.enable_grad():
@@ -91,7 +90,7 @@ class NativeKernel:
         return outputs, [new for new, old in zip(outputs, self._outputs, strict=True) if not old.requires_grad]
 
     def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        with self._inside():
+        with self._context.native_kernel():
             pairs = [
                 (o, _cast(g, o.dtype))
                 for o, g in zip(self._outputs, grads, strict=True)
@@ -106,14 +105,6 @@ class NativeKernel:
             )
             results = [next(found) if tensor.requires_grad else None for tensor in self._inputs]
             return [None if g is None else g.to(self._wider.get(g.dtype, g.dtype)) for g in results]
-
-    @contextmanager
-    def _inside(self) -> Iterator[None]:
-        self._context.in_native_kernel = True
-        try:
-            yield
-        finally:
-            self._context.in_native_kernel = False
 
     def _narrow(self, values: Sequence[Tensor]) -> list[Tensor]:
         return [

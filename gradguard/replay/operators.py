@@ -7,15 +7,18 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.replay.always_held import MASKING
+from gradguard.replay.attention.launch import FUSED, Launch
 from gradguard.replay.branches import CONSTANT, Rule
 from gradguard.replay.context import Context
-from gradguard.replay.formats import Imitation
+from gradguard.replay.domains import OF_VALUES, confined, may_assert
+from gradguard.replay.draws import OtherDraws, run_seeded
 from gradguard.replay.standins import name_of
 from gradguard.replay.traits import Traits, traits_of
 from gradguard.replay.wide_kernels import FRUGAL_KERNELS, WIDE_KERNELS
-from gradguard.step.generators import GlobalGenerators
 from gradguard.step.peers import Signal
 from gradguard.tensors import EPSILON, map_tensors, storage_address, tensors_in, widening
+
+_MISSING = object()
 
 
 class OperatorMode(_torch.DispatchMode):
@@ -23,8 +26,7 @@ class OperatorMode(_torch.DispatchMode):
         super().__init__()
         self._context, self._plan, self._cursor = context, context.plan, context.native
         self._wider = widening(context.plan.dtype)
-        seed, finely = self._plan.rounding_seed, self._plan.round_finely
-        self._rounding = None if seed is None else Imitation(context.recording.formats, seed, finely=finely)
+        self._rounding = context.imitation
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         traits, propagator = traits_of(func), self._context.propagator
@@ -39,7 +41,18 @@ class OperatorMode(_torch.DispatchMode):
                 return self._view(func, traits, args, kwargs or {})
             if traits.collective:
                 return self._communicate(func, args, kwargs or {})
-            return self._compute(func, traits, args, kwargs or {})
+            return self._compute(func, traits, self._confine(traits, args) if traits.asserts else args, kwargs or {})
+
+    def _confine(self, traits: Traits, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        context = self._context
+        if self._rounding:  # the real step's own rounding stays in range
+            return confined(traits.name, args)[0]
+        if not may_assert(args):
+            return args
+        if self._cursor.recording:
+            context.recording.attended += 1
+            context.recording.may_assert |= traits.name in OF_VALUES
+        return context.objections.confine(traits.name, args)
 
     def _view(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = self._context
@@ -151,6 +164,7 @@ class OperatorMode(_torch.DispatchMode):
         rule = traits.rule
         if traits.name == "_to_copy" and kwargs.get("dtype", args[0].dtype) not in EPSILON:
             rule = CONSTANT if args[0].dtype in EPSILON else None
+            context.recording.may_assert |= rule is not None and may_assert(args)  # it may become an index
         elif traits.name in ("add", "add_") and self._holds_masks(args):
             rule = MASKING
         elif traits.is_branch and (self._is_free() or not _is_inexact(args)):
@@ -159,11 +173,13 @@ class OperatorMode(_torch.DispatchMode):
             context.note_draw()
         if rule is not None:
             return self._hold(rule, func, traits, args, kwargs)
-        if traits.seeded:  # held draws are skipped, so the generators have to be put where they were
-            self._cursor.hold((context.scope, func), lambda: GlobalGenerators(context.devices, host=False)).restore()
+        if traits.name in FUSED and self._cursor.recording:
+            context.launch = Launch(func, args, kwargs)
         if traits.foreign:
             context.note(opaque=True)
-        elif self._wider and traits.name in WIDE_KERNELS and not traits.written:
+        if traits.seeded:
+            return run_seeded(context, traits.name, func, args, kwargs)
+        if not traits.foreign and self._wider and traits.name in WIDE_KERNELS and not traits.written:
             result = WIDE_KERNELS[traits.name](*args, **kwargs)
             if result is not None:
                 return result
@@ -192,8 +208,10 @@ class OperatorMode(_torch.DispatchMode):
                 self._context.recording.altered_by_design.add(str(name_of(args[0])))
             self._context.note(branches=traits.is_branch)
             return result
-        memo = self._cursor.take(key)
-        if memo is None:
+        memo = self._cursor.take(key, _MISSING)
+        if memo is _MISSING and traits.seeded:
+            raise OtherDraws(traits.name)
+        if memo is None or memo is _MISSING:
             return func(*args, **kwargs)
         result = rule.repeat(memo, *args, **kwargs)
         if rule is MASKING or (traits.name == "_to_copy" and result.is_floating_point()):

@@ -95,6 +95,8 @@ class Recording:
     """The most branches that one kernel takes."""
     missed_function: bool = False
     """A custom ``Function`` ran without being intercepted."""
+    may_assert: bool = False
+    """A shift could trip a device-side assert."""
     compiled: bool = False
     draws_when_compiled: bool = False
 

@@ -18,6 +18,7 @@ from gradguard.errors import Abort, Trouble, is_out_of_memory
 from gradguard.progress import Progress
 from gradguard.replay.context import Context, running
 from gradguard.replay.cuts import drop_written_aliases
+from gradguard.replay.device_memory import free_the_last_replay, refusing_cuda_graphs, sparing
 from gradguard.replay.execution import execute_compiled, execute_watched, prepare
 from gradguard.replay.plan import Plan
 from gradguard.replay.recording import Recording
@@ -29,7 +30,7 @@ from gradguard.step.capture import Gradients
 from gradguard.step.peers import PeerLeft, PeerReplayFailed, Peers, Signal
 from gradguard.step.sizes import WeightSizes
 from gradguard.step.step import Rewinder, Step
-from gradguard.tensors import EPSILON, storage_address
+from gradguard.tensors import EPSILON, map_tensors, storage_address
 
 
 class ReplayError(Exception):
@@ -106,6 +107,7 @@ class Replay:
         if self._aliases is None and self.peers.any(recording.missed_function):
             self._aliases = _bound_applies(self.step.start.reach.objects.values())
             return self._record(plan)
+        recording.tape.settle()
         recording.loss, self.recording = outcome.loss, recording
         self.sources += written_buffers(self.written_by_step(), self.sources)
         return outcome
@@ -139,12 +141,17 @@ class Replay:
 
     def run_compiled(self, plan: Plan) -> Outcome:
         """Run as the real step did, through its compiled code."""
-        return self._attempt(plan, self.recording, Cursor(Tape(), recording=True), execute_compiled)
+        if plan.shift is not None and self.peers.any(self.recording.may_assert):
+            self.run_unrecorded(plan)  # compiled code cannot be kept in range, so this raises if the shift leaves it
+        with sparing(self.rewinder.gradients):
+            outcome = self._attempt(plan, self.recording, Cursor(Tape(), recording=True), execute_compiled)
+            return replace(outcome, gradients=map_tensors(Tensor.clone, dict(outcome.gradients)))
 
     def _attempt(self, plan: Plan, recording: Recording, base: Cursor, execute: Callable[[Context], Tensor]) -> Outcome:
         if self.peers.any((stop := self._must_stop()) is not None):
             raise stop or Abort("another rank ran out of time, or was interrupted.", Trouble.TIME)
         self.progress()
+        free_the_last_replay()
         plan = replace(plan, keep_graph=plan.keep_graph or self.keep_graph, wanted=plan.wanted or self._wanted)
         native = Cursor(recording.tape, recording=recording is not self.recording)
         context = Context(
@@ -166,6 +173,7 @@ class Replay:
             self.rewinder.rewind()
             prepare(context)
             result = execute(context).detach()
+            context.objections.raise_any()
             loss = result.item()
             difference = propagator.difference_in(result) if propagator else nan
             if native.recording:
@@ -205,7 +213,7 @@ def replaying(step: Step, names: Collection[str], scale: float, seed: int, deadl
 
     with deferring_signals() as is_interrupted, warnings.catch_warnings(), _autocast_off(step.start.devices):
         warnings.simplefilter("ignore")  # the real step has given its warnings
-        with step.start.rewinding(step.parameters.values()) as rewinder:
+        with refusing_cuda_graphs(), step.start.rewinding(step.parameters.values()) as rewinder:
             yield Replay(step, rewinder, names, scale, seed, must_stop)
 
 

@@ -2,7 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradguard.tensors import to_floats
+
+
+class Provided(NamedTuple):
+    """An entry that is None unless a flag on the device is true. All flags are read at once, when a recording ends."""
+
+    flag: Tensor
+    value: Any
 
 
 class Tape:
@@ -10,6 +21,11 @@ class Tape:
 
     def __init__(self) -> None:
         self.entries: defaultdict[Hashable, list[Any]] = defaultdict(list)
+
+    def settle(self) -> None:
+        places = [(row, i) for row in self.entries.values() for i, entry in enumerate(row) if type(entry) is Provided]
+        for (row, i), holds in zip(places, to_floats(row[i].flag for row, i in places), strict=True):
+            row[i] = row[i].value if holds else None
 
 
 class Cursor:
@@ -22,12 +38,12 @@ class Cursor:
     def put(self, key: Hashable, value: Any) -> None:
         self._entries[key].append(value)
 
-    def take(self, key: Hashable) -> Any:
-        """The next entry under ``key``, or None if the recording has no more."""
+    def take(self, key: Hashable, missing: Any = None) -> Any:
+        """The next entry under ``key``, or ``missing`` if the recording has no more."""
         turn = self._turns.get(key, 0)
         self._turns[key] = turn + 1
         entries = self._entries.get(key, ())
-        return entries[turn] if turn < len(entries) else None
+        return entries[turn] if turn < len(entries) else missing
 
     def hold(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         """What ``compute()`` gave at this turn of the recording."""

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.replay.always_held import ALWAYS_HELD
+from gradguard.replay.attention.launch import FUSED
 from gradguard.replay.branches import BRANCHES, Rule
+from gradguard.replay.domains import RANGES
 from gradguard.replay.wide_kernels import WIDE_KERNELS
 from gradguard.tensors import tensors_in
 
@@ -28,6 +30,8 @@ class Traits:
     seeded: bool
     foreign: bool
     collective: bool
+    asserts: bool
+    """On a GPU, that its arguments lie in a range."""
     needs_attention: bool
     reads_only_shapes: bool
     touches_values: bool
@@ -55,7 +59,8 @@ def traits_of(op: Any) -> Traits:
         rule=rule,
         is_branch=stem in BRANCHES,
         seeded=seeded,
-        needs_attention=bool(rule) or seeded or namespace != "aten" or name in (*WIDE_KERNELS, "lift_fresh"),
+        needs_attention=bool(rule) or seeded or namespace != "aten" or name in (*WIDE_KERNELS, *FUSED, "lift_fresh"),
+        asserts=namespace == "aten" and name in RANGES,
         foreign=namespace not in ("aten", "prim", "profiler") and "c10d" not in namespace,
         collective="c10d" in namespace and not name.startswith(("wait", "_wrap")),
         reads_only_shapes=name.endswith("_like") or name.startswith("new_"),

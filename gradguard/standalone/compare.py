@@ -16,6 +16,7 @@ from gradguard.diagnosis.symptoms import kind_of
 from gradguard.errors import Abort
 from gradguard.measurement import Gap, Link, Measurement, Probe, Question, Sample, Standard, Weight, malformed
 from gradguard.methods.gaps import exact_gaps
+from gradguard.replay.device_memory import giving_memory_back
 from gradguard.replay.own_backward import run_as_written
 from gradguard.replay.plan import Plan
 from gradguard.replay.replay import Outcome, Replay, ReplayError, replaying
@@ -23,7 +24,7 @@ from gradguard.report import Report, Workings
 from gradguard.standalone.function_step import FunctionStep
 from gradguard.standalone.validation import require_callable
 from gradguard.step.peers import Peers
-from gradguard.tensors import EPSILON, widest_dtype
+from gradguard.tensors import EPSILON, tensors_in, widest_dtype
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def compare(fn: Callable[..., Any], reference: Callable[..., Any], *inputs: Any)
     require_callable("fn", fn)
     require_callable("reference", reference)
     try:
-        return _compare(FunctionStep(fn, inputs), FunctionStep(reference, inputs))
+        with giving_memory_back(tensor.device for tensor in tensors_in(inputs)):
+            return _compare(FunctionStep(fn, inputs), FunctionStep(reference, inputs))
     except (ReplayError, Abort) as error:
         if isinstance(error, ReplayError) and isinstance(error.cause, Exception):
             raise error.cause from None

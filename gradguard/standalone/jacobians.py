@@ -1,7 +1,7 @@
 """Dense Jacobians, and the classic entry-by-entry comparison of two of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from gradguard.arguments import require_choice
 from gradguard.progress import Progress
 from gradguard.replay.cuts import writes_first_argument
+from gradguard.replay.domains import InRange
 from gradguard.standalone.validation import (
     as_real_array,
     require_callable,
@@ -125,7 +126,7 @@ def from_numpy(fn: Callable[[Any], Any]) -> Callable[[Tensor], Tensor]:
 
 def default_steps(fn: Flat, x: Tensor, epsilon: float, power: float) -> Tensor:
     """Proportional to each entry. Those near zero borrow the size of the others, unless that leaves fn's domain."""
-    typical = float(x.double().square().mean().sqrt()) or 10.0
+    typical = float(x.cpu().double().square().mean().sqrt()) or 10.0
     steps: Tensor = epsilon**power * x.abs().clamp_min(typical / 10)
     near_zero = (x.abs() < 1000 * steps) & (x != 0)
     if near_zero.any():
@@ -148,7 +149,7 @@ def _differences(
         steps = (
             default_steps(flat, point, epsilon, 1 / 3 if method == "central" else 1 / 2)
             if given is None
-            else given.to(point)
+            else given.to(point.dtype).to(point.device)
         )
         behind = point - steps if method == "central" else point
         widths = ((point + steps) - behind).reshape(-1, 1)
@@ -200,7 +201,8 @@ def _repeatable(fn: Callable[[Tensor], Any], x: Tensor) -> Iterator[Flat]:
 
     def flat(point: Tensor) -> Tensor:
         generators.restore()
-        result = fn(point.clone())
+        with InRange() if not x.is_cpu else nullcontext():
+            result = fn(point.clone())
         outputs = [out for out in tensors_in(result) if out.dtype in EPSILON]
         if not outputs:
             raise TypeError(

@@ -33,8 +33,9 @@ class Capture:
     Where ``.grad`` will hold exactly this pass's gradient it is read afterwards, which costs no memory.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], *, grad_is_local: bool) -> None:
-        self.parameters, self._grad_is_local = parameters, grad_is_local
+    def __init__(self, parameters: Mapping[str, Tensor], *, grad_is_local: bool, parks: bool = False) -> None:
+        """If it ``parks`` its copies, they wait on the host until the pass has given back its memory."""
+        self.parameters, self._grad_is_local, self._parks = parameters, grad_is_local, parks
         self.updated: set[str] = set()
         """The parameters that moved during the pass, as they do where an optimizer steps inside it."""
         self._stages: dict[str, list[Tensor | None]] = {}
@@ -50,7 +51,7 @@ class Capture:
                 if not _torch.is_sharded(parameter):
                     self._watch(name, parameter)
                 elif parameter.grad is not None:
-                    self._earlier[name] = _torch.local_part(parameter.grad).clone()
+                    self._earlier[name] = self._copy(_torch.local_part(parameter.grad))
         except Exception as error:
             self._give_up(error)
         return self
@@ -81,6 +82,8 @@ class Capture:
     def result(self, loss: float, scale: float) -> Backprop:
         if self._error is not None:
             raise self._error
+        for name, stages in self._stages.items():
+            stages[:] = [stage if stage is None else stage.to(self.parameters[name].device) for stage in stages]
         gradients = {name: self._gradient(name, parameter) for name, parameter in self.parameters.items()}
         return Backprop(
             loss, gradients, scale, {name: stages[1:] for name, stages in self._stages.items() if stages[1:]}
@@ -95,7 +98,8 @@ class Capture:
         if not _torch.is_sharded(parameter):
             return gradient
         # FSDP has averaged over ranks, and the check differentiates the sum of their losses.
-        return (gradient - self._earlier.get(name, 0)) * parameter.device_mesh.size()  # type: ignore[attr-defined,no-any-return]
+        earlier = self._earlier[name].to(gradient.device) if name in self._earlier else 0
+        return (gradient - earlier) * parameter.device_mesh.size()  # type: ignore[attr-defined,no-any-return]
 
     def _add(self, name: str, stage: int, gradient: Tensor | None) -> None:
         """Reentrant checkpoints deliver one parameter's gradient in several parts."""
@@ -103,11 +107,12 @@ class Capture:
             gradient = self._written_directly(name) if gradient is None and self._error is None else gradient
             if gradient is not None and self._error is None:
                 earlier = self._stages[name][stage]
-                self._stages[name][stage] = (
-                    gradient.detach().clone() if earlier is None else earlier + gradient.detach()
-                )
+                self._stages[name][stage] = self._copy(gradient) if earlier is None else earlier + self._copy(gradient)
         except (Exception, Abort) as error:  # this runs inside the real backward, which must not notice
             self._give_up(error)
+
+    def _copy(self, gradient: Tensor) -> Tensor:
+        return gradient.detach().to("cpu" if self._parks else gradient.device, copy=True)
 
     def _written_directly(self, name: str) -> Tensor | None:
         """A backward that returns None has either forgotten the parameter, or has added to its ``.grad`` itself."""

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradguard.step.recurrent import RecurrentDropout, has_recurrent_dropout
+
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -24,7 +26,10 @@ def remember_generator(generator: Any) -> Callable[[Any], object]:
 
 
 class GlobalGenerators:
-    """Python's, NumPy's and PyTorch's default generators. Only the devices in use are touched."""
+    """PyTorch's default generators on the devices in use and, with ``host``, Python's, NumPy's and cuDNN's.
+
+    Inside an operator ``host`` must be off: cuDNN's state is locked while its kernel runs.
+    """
 
     def __init__(self, devices: Iterable[torch.device], *, host: bool = True) -> None:
         self.cpu = torch.get_rng_state()
@@ -35,15 +40,24 @@ class GlobalGenerators:
         }
         self.python = random.getstate() if host else None
         self.numpy = np.random.get_state(legacy=False) if host else None
+        self._recurrent = {d: RecurrentDropout(d) for d in self.devices if host and has_recurrent_dropout(d)}
 
     def restore(self) -> None:
         torch.set_rng_state(self.cpu)
         for device, state in self.devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
+            recurrent = self._recurrent.get(device)
+            if recurrent is not None:
+                recurrent.restore()
+            _set_state(device, state, reseed=recurrent is not None and recurrent.values is None)
         if self.python is not None:
             random.setstate(self.python)
         if self.numpy is not None:
             np.random.set_state(self.numpy)
+
+    def is_current(self) -> bool:
+        """Whether PyTorch's generators have drawn nothing since."""
+        now = GlobalGenerators(self.devices, host=False)
+        return all(map(torch.equal, (self.cpu, *self.devices.values()), (now.cpu, *now.devices.values())))
 
     def as_plain(self) -> dict[str, Any]:
         devices = {str(device): state for device, state in self.devices.items()}
@@ -59,3 +73,11 @@ class GlobalGenerators:
             d: state for d, state in devices.items() if (d.index or 0) < torch.get_device_module(d).device_count()
         }
         return generators
+
+
+def _set_state(device: torch.device, state: torch.Tensor, *, reseed: bool) -> None:
+    """The usual way makes cuDNN seed its dropout anew. A second generator on the same state does not."""
+    if device.type == "cuda" and not reseed:
+        torch.cuda.default_generators[device.index or 0].graphsafe_get_state().set_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

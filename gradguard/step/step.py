@@ -14,7 +14,8 @@ from gradguard.step.generators import GENERATOR_TYPES, GlobalGenerators
 from gradguard.step.iterators import Listener
 from gradguard.step.peers import Peers
 from gradguard.step.reach import Reach, global_generators, tensors_within
-from gradguard.step.snapshot import TensorState, tensor_states
+from gradguard.step.recurrent import note_recurrent_dropout
+from gradguard.step.snapshot import TensorState, changed_among, fetching, tensor_states
 from gradguard.step.threads import at_hand, held_by_other_threads
 from gradguard.step.view import View
 from gradguard.tensors import storage_address
@@ -61,6 +62,7 @@ class Start:
         known = [tensor for tensor in reach.tensors if reach.is_known(id(tensor))]
         self.tensors = tensor_states(reach.tensors, near, {*map(id, (*self.inputs, *always_copy, *known))})
         self.near = set(map(id, near))
+        note_recurrent_dropout(root.modules())
         self.generators = GlobalGenerators(self.devices)
 
     def _add_function(self, function: Any) -> set[int]:
@@ -74,7 +76,7 @@ class Start:
         """Allow replays inside the block, then put back the state that the real step left."""
         listening = self.listener.turn(on=False)  # under manual optimization the real step is still running
         try:
-            with ExitStack() as way_back:  # each part runs, even if another raises
+            with fetching(self.tensors.values()), ExitStack() as way_back:  # each part runs, even if another raises
                 yield Rewinder(self, list(parameters), way_back)
         finally:
             self.listener.turn(on=listening)
@@ -88,7 +90,7 @@ class Rewinder:
         self.view = View(start.reach, start.listener.items, held_by_other_threads(start.host), start.kept)
         states, trained = start.tensors.values(), {storage_address(parameter) for parameter in parameters}
         theirs = self.view.shared | {id(s.tensor) for s in states if s.tensor.is_cpu and s.tensor.is_shared()}
-        changed = [state for state in states if state.changed()]
+        changed = changed_among(states)
         self.private = [s for s in states if id(s.tensor) in theirs and s.values is not None and not s.requires_grad]
         """Tensors that another thread or process may write at any time. A replay works on their copies."""
         self.earlier_values = {id(s.tensor): s.values for s in (*changed, *self.private) if s.values is not None}
@@ -97,6 +99,7 @@ class Rewinder:
         ours = [state.tensor for state in states if id(state.tensor) not in theirs]
         leaves = {id(tensor): tensor for tensor in (*parameters, *ours) if tensor.is_leaf}
         self._flags_then = [(leaf, self.required_grad(leaf)) for leaf in leaves.values()]
+        self.gradients = [leaf.grad for leaf in leaves.values() if leaf.grad is not None]
 
         way_back.callback(_set_flags, [(leaf, leaf.requires_grad, leaf.grad) for leaf in leaves.values()])
         for state in self._then:

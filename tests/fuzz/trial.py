@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from tests.devices import simdevice
 from tests.fuzz.faults import faulty_module, plain_name, twin_of
 from tests.fuzz.pairs import STEPS, draw_pair
 from tests.fuzz.runs import guarded, unguarded
@@ -126,4 +127,7 @@ def quiet_trial(seed, **options):
     """For a process that does nothing else: it changes global settings."""
     torch.set_num_threads(1)  # sums depend on the number of threads, and a seed must not
     logging.disable(logging.CRITICAL)
+    if options.get("accelerator") == "cuda":
+        simdevice.install()
+        simdevice.reset()
     return trial(seed, **options)

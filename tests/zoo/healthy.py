@@ -110,7 +110,7 @@ class TopKExperts(nn.Module):
         for index, expert in enumerate(self.experts):
             row, slot = torch.where(choice == index)
             if len(row):
-                out.index_add_(0, row, expert(x[row]) * weight[row, slot, None])
+                out.index_add_(0, row, (expert(x[row]) * weight[row, slot, None]).to(x.dtype))
         return out
 
 
@@ -176,7 +176,7 @@ class Float32Norm(nn.Module):
     def forward(self, x):
         wide = x.float()
         wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)
-        return self.gain * (wide @ torch.eye(64, dtype=torch.float32)).to(x.dtype)
+        return self.gain * (wide @ torch.eye(64, dtype=torch.float32, device=x.device)).to(x.dtype)
 
 
 class OpaqueSoftplus(torch.autograd.Function):
@@ -187,7 +187,7 @@ class OpaqueSoftplus(torch.autograd.Function):
         if x.dtype != torch.float32:
             raise TypeError("float32 only")
         ctx.save_for_backward(x)
-        return torch.from_numpy(np.logaddexp(np.float32(0), x.detach().numpy()))
+        return torch.from_numpy(np.logaddexp(np.float32(0), x.detach().cpu().numpy())).to(x.device)
 
     @staticmethod
     def backward(ctx, grad):
@@ -206,7 +206,7 @@ class HostRandomness(nn.Module):
 
     def forward(self, x, y):
         mix, shift = np.random.beta(2, 2), random.randrange(1, len(x))
-        x = mix * x + (1 - mix) * x.roll(shift, 0) + 0.1 * torch.randn(x.shape, generator=self.generator)
+        x = mix * x + (1 - mix) * x.roll(shift, 0) + 0.1 * torch.randn(x.shape, generator=self.generator).to(x.device)
         logits = self.net(x)
         return mix * F.cross_entropy(logits, y) + (1 - mix) * F.cross_entropy(logits, y.roll(shift))
 
@@ -229,7 +229,7 @@ class SpectralFilter(nn.Module):
         self.filter = nn.Parameter(torch.randn(33, dtype=torch.complex64))
 
     def forward(self, x):
-        return torch.fft.irfft(torch.fft.rfft(x) * self.filter)
+        return torch.fft.irfft(torch.fft.rfft(x.float()) * self.filter)
 
 
 def with_unused_head():

@@ -79,6 +79,7 @@ class _Events:
 
     def end_batch(self) -> None:
         self._patches.remove()
+        self._loss = None
         self._run.batch_ends()
 
     def end(self, *, finished: bool) -> None:

@@ -9,13 +9,15 @@ from gradguard.hosts.lightning import _lightning
 def unsupported(trainer: Any, module: Any) -> str | None:
     strategy = trainer.strategy
     tried = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
-    untried = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
+    untried = ("DeepSpeedStrategy", "FSDPStrategy")
     kinds = [kind.__name__ for kind in type(strategy).__mro__]
     if any(kind in untried for kind in kinds) or not any(kind in tried for kind in kinds):
         return (
             f"{kinds[0]} is not supported yet. Run a few steps on one device, "
             "or with DDP or FSDP2, to check this model."
         )
+    if strategy.root_device.type == "xla":
+        return "XLA is not supported. Run a few steps on a CPU or a GPU to check this model."
     plugin = type(trainer.precision_plugin).__name__
     if "TransformerEngine" in plugin:
         return f"{plugin} is not supported yet. Run a few steps at precision='bf16-mixed' to check this model."

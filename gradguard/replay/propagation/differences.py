@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradguard.errors import is_out_of_memory
+from gradguard.replay.domains import confined, may_assert
 from gradguard.replay.traits import Traits
 from gradguard.tensors import is_strided, map_tensors, tensors_in
 
@@ -118,7 +119,7 @@ def _through_any(call: Call, into: list[Tensor]) -> None:
     piece = PIECE_ON_CPU if first.is_cpu else PIECE_ELSEWHERE
     axis = _axis_of_rows(call, first) if first.numel() > piece else None
     if axis is None:
-        right, left = (tensors_in(call.func(*args, **kwargs)) for args, kwargs in _both_sides(call))
+        right, left = (_evaluate(call, tuple(args), kwargs) for args, kwargs in _both_sides(call))
         for target, more, less in zip(into, right, left, strict=True):
             if target.is_floating_point() and target.numel():
                 target.copy_(more.sub_(less)).mul_(GAIN / 2)
@@ -131,6 +132,15 @@ def _through_any(call: Call, into: list[Tensor]) -> None:
         pairs = zip(tensors_in((call.args, call.kwargs)), tensors_in((args, kwargs)), strict=True)
         moved = {id(part): cut(call.moved[id(whole)]) for whole, part in pairs if id(whole) in call.moved}
         _through_any(Call(call.func, call.traits, args, kwargs, moved), map_tensors(cut, into))
+
+
+def _evaluate(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """NaN where a side lies outside the operator's range."""
+    args, flags = confined(call.traits.name, args) if call.traits.asserts and may_assert(args) else (args, [])
+    results = tensors_in(call.func(*args, **kwargs))
+    for flag in flags:
+        results = [torch.where(flag, torch.nan, out) if out.is_floating_point() else out for out in results]
+    return results
 
 
 def _narrowed(tensor: Tensor, axis: int, length: int, rows: slice) -> Tensor:

@@ -13,10 +13,8 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.constants import AGREEMENT
 from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Shift
-from gradguard.replay.propagation.attention import FUSED_ATTENTION
 from gradguard.replay.propagation.differences import GAIN, PROPAGATED, Call, differences_in
 from gradguard.replay.traits import Traits, traits_of
 from gradguard.step.reach import LARGE
@@ -110,28 +108,11 @@ class Propagator(_torch.DispatchMode):
                 self._differences.pop(storage, None)
 
     def _follow(self, call: Call | None, outputs: list[Tensor]) -> None:
-        if call is not None and call.traits.name in FUSED_ATTENTION:
-            differences = self._through_attention(call, outputs[0])
-            self._lose(outputs)
-        else:
-            differences = call and differences_in(call, outputs)
+        differences = call and differences_in(call, outputs)
         if differences is None:
             self._lose(outputs)
         for out, difference in zip(outputs, differences or (), strict=False):
             self._attach(out, difference)
-
-    def _through_attention(self, call: Call, fused: Tensor) -> list[Tensor] | None:
-        """Spelt out, its products can stay in float32. That counts only if it gives what the fused kernel gave."""
-        difference, pieces = torch.empty_like(fused), FUSED_ATTENTION[call.traits.name](*call.args, **call.kwargs)
-        while True:
-            with self:
-                rows, piece = next(pieces, (None, None))
-            if piece is None:
-                return [difference]
-            known, expected = self._lookup(piece), fused[..., rows, :]
-            if known is None or known is _LOST or not (piece - expected).norm() <= AGREEMENT * expected.norm():
-                return None
-            difference[..., rows, :] = known
 
     def _before_write(self, call: Call | None, targets: list[Tensor]) -> None:
         differences = None

@@ -1,0 +1,20 @@
+"""Read numbers off a device without emptying its queue."""
+
+import torch
+from torch import Tensor
+
+
+class Later:
+    """The copy to the host is queued behind the work that makes the values. Reading waits for no later work."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.on_device, self._copied = values, None
+        self._on_host = values.to("cpu", non_blocking=True)
+        if not values.is_cpu:
+            self._copied = torch.Event(values.device)
+            self._copied.record(torch.accelerator.current_stream(values.device))
+
+    def read(self) -> Tensor:
+        if self._copied is not None and not self._copied.query():
+            self._copied.synchronize()
+        return self._on_host
