@@ -253,12 +253,12 @@ def test_ctrl_c_restores_everything_and_propagates(by_signal):
 
 
 def test_running_out_of_memory_while_the_real_gradient_is_copied(monkeypatch):
-    def clone(tensor, *args, original=torch.Tensor.clone):
+    def to(tensor, *args, original=torch.Tensor.to, **kwargs):
         if tensor.shape == (32, 8) and torch._C._current_autograd_node() is not None:
             raise torch.OutOfMemoryError("no room")
-        return original(tensor, *args)
+        return original(tensor, *args, **kwargs)
 
-    monkeypatch.setattr(torch.Tensor, "clone", clone)
+    monkeypatch.setattr(torch.Tensor, "to", to)
     run = harmless(Net, data=lambda: batches(2), accumulate_grad_batches=2)
     assert run.verdicts == ["pass", "inconclusive"]
     assert "out of memory" in run.reports[1].reason

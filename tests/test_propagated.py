@@ -2,7 +2,9 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from math import isnan
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from gradguard import GradGuard, _torch
-from gradguard.replay.attention import spelt
+from gradguard.replay.attention import routing, spelt
 from gradguard.replay.journal import Journal
 from gradguard.replay.propagation import differences
 from gradguard.replay.propagation.propagator import Propagator
@@ -58,10 +60,15 @@ def written_through_views(a, b):
     return out.mul_(out)
 
 
-def attend(a, b, **options):
-    return F.scaled_dot_product_attention(
-        a.view(1, 2, 4, 3), *[b.view(1, 2, 4, 3)[:, : options.pop("heads", 2)]] * 2, **options
-    )
+def attend(a, b, heads=2, **options):
+    """Fused in float64, which is the truth here, and spelt out in float32 as a replay does it."""
+    query, key = a.view(1, 2, 4, 3), b.view(1, 2, 4, 3)[:, :heads]
+    if a.dtype == torch.float64:
+        return F.scaled_dot_product_attention(query, key, key, **options)
+    call = routing._Arguments(query, key, key, **options)
+    without_dropout = SimpleNamespace(mask=lambda: None)
+    attention = spelt.Attention(without_dropout, call.is_causal, call.scale or 3**-0.5, lambda x: x, nullcontext)
+    return attention.attend(*call.operands(a.dtype))
 
 
 FUNCTIONS = {
