@@ -1,6 +1,6 @@
 """Print the tables of ``docs/benchmark.md``.
 
-python -m benchmarks [cost] [mixed] [overhead] [memory] [detection] [architectures] [alternatives] [soak]
+python -m benchmarks [cost] [mixed] [overhead] [memory] [large] [detection] [architectures] [alternatives] [soak]
 """
 
 import platform
@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from benchmarks import alternatives, cost, detection, memory, overhead
+from benchmarks import alternatives, cost, detection, large, memory, overhead
 from benchmarks.models import DEVICE, be_quiet
 
 PARTS = {
@@ -16,6 +16,7 @@ PARTS = {
     "mixed": cost.mixed_precision,
     "overhead": overhead.default_overhead,
     "memory": memory.peak_memory,
+    "large": large.large_runs,
     "detection": detection.small_faults,
     "architectures": detection.architectures,
     "alternatives": alternatives.side_by_side,

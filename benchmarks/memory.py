@@ -18,7 +18,11 @@ def peak_megabytes() -> float:
     """Not ``ru_maxrss``, which a new process inherits from its parent."""
     if DEVICE == "cuda":
         return torch.cuda.max_memory_allocated() / 1e6
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    return resident_megabytes("VmHWM")
+
+
+def resident_megabytes(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 
 def peak_memory() -> None:

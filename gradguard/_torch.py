@@ -1,8 +1,9 @@
 """Every private PyTorch name that gradguard depends on. ``tests/test_private_names.py`` fails when one moves."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import BuiltinMethodType, FrameType
 from typing import Any
@@ -247,17 +248,22 @@ def inside_function_forward() -> bool:
 
 
 @contextmanager
-def intercepting_checkpoints(recomputes: Callable[[], bool]) -> Iterator[None]:
-    """Turn each non-reentrant checkpoint into a plain call unless ``recomputes()`` says otherwise."""
+def intercepting_checkpoints(instead: Callable[..., AbstractContextManager[None] | None]) -> Iterator[None]:
+    """Make each non-reentrant checkpoint a plain call inside ``instead(function, args, kwargs)``, if that is any."""
     module: Any = torch.utils.checkpoint
     stem = "_checkpoint_without_reentrant_generator"
     name = f"{stem}_impl" if hasattr(module, f"{stem}_impl") else stem
     original = getattr(module, name)
+    signature = inspect.signature(original)
+
+    def around(context: AbstractContextManager[None]) -> Iterator[None]:
+        with context:
+            yield
 
     def generator(*args: Any, **kwargs: Any) -> Any:
-        if not is_ours() or recomputes():
-            return original(*args, **kwargs)
-        return iter([None])
+        given = signature.bind(*args, **kwargs).arguments
+        context = instead(args[0], given.get("args", ()), given.get("kwargs", {})) if is_ours() else None
+        return original(*args, **kwargs) if context is None else around(context)
 
     with marking_thread("checkpoints") as is_ours:
         setattr(module, name, generator)
@@ -265,6 +271,11 @@ def intercepting_checkpoints(recomputes: Callable[[], bool]) -> Iterator[None]:
             yield
         finally:
             setattr(module, name, original)
+
+
+def is_operator(function: Any) -> bool:
+    """Whether it is from ``torch.ops``."""
+    return isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload)
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -276,13 +287,19 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def drop_sharding_hooks(module: nn.Module) -> None:
-    """Stop FSDP2 from gathering ``module``'s weights. The caller restores the hook dictionaries."""
+def drop_sharding_hooks(module: Any) -> None:
+    """Stop FSDP2 from gathering ``module``'s weights, and keep its casts. The caller restores the hook dictionaries."""
     if hasattr(module, "_get_fsdp_state"):
-        state = module._get_fsdp_state()  # type: ignore[operator]
+        state = module._get_fsdp_state()
         for handle in (state._pre_forward_hook_handle, state._post_forward_hook_handle):
             handle.remove()
+        module.register_forward_pre_hook(
+            lambda _, args, kwargs: state._cast_forward_inputs(args, kwargs), prepend=True, with_kwargs=True
+        )
+        module.register_forward_hook(lambda _, args, output: state._cast_output_dtype(output))
 
 
-def casts_when_sharded(module: nn.Module) -> bool:
-    return hasattr(module, "_get_fsdp_state") and module._get_fsdp_state()._mp_policy.param_dtype is not None  # type: ignore[operator]
+def gathered_dtypes(root: nn.Module) -> dict[int, torch.dtype | None]:
+    """By ``id``, what FSDP2 casts each parameter to. Inner modules come later, and have the last word."""
+    sharded: list[Any] = [module for module in root.modules() if hasattr(module, "_get_fsdp_state")]
+    return {id(p): module._get_fsdp_state()._mp_policy.param_dtype for module in sharded for p in module.parameters()}

@@ -36,6 +36,8 @@ class Terms:
     optimized: Collection[str] | None = None
     """The parameters for which getting no gradient at all is a fault. None means all."""
     exhaustive: bool = False
+    may_reduce: bool = False
+    """The caller can check a part of the batch, if the report's trouble is ``SIZE``."""
     deadline: float = inf
     """On the clock of ``time.monotonic``."""
     ways_out: str = IN_TRAINING
@@ -54,7 +56,8 @@ def _check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints:
     names, recorded = list(subject.gradients if isinstance(subject, Backprop) else subject), False
     try:
         with replaying(step, names, real.scale if real else 1.0, seed, terms.deadline) as replay:
-            replay.record_backward() if replay.peers.any(hints.needs_backward) else replay.record()
+            replay.recording.take_float32 = hints.take_float32
+            replay.record_leanly() if real and replay.peers.any(hints.needs_backward) else replay.record()
             recorded = True
             if not replay.peers.any(replay.recording.communicates):
                 replay.peers.leave()  # each rank's loss is its own, and so is the rest of its check
@@ -82,8 +85,7 @@ def _check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints:
 
 
 def _open(bench: Bench, terms: Terms, hints: Hints) -> Inquiry:
-    replay, peers = bench.replay, bench.replay.peers
-    redraws = _has_other_draws(bench)
+    peers, redraws = bench.replay.peers, _has_other_draws(bench)
     if redraws:
         bench.take_eager_step()
     missing = [name for name, gradient in bench.backprop.gradients.items() if gradient is None]
@@ -93,8 +95,7 @@ def _open(bench: Bench, terms: Terms, hints: Hints) -> Inquiry:
     zero = frozenset(name for name, norm in bench.profile().norm.items() if not norm)
     references = (Reference(bench.widest, held=bench.silent_cuts), *rivals(bench))
     sample = Sample(tuple(bench.names), zero, frozenset(starving), references, bench.coarse, redraws)
-    hints.needs_backward = bench.coarse and not replay.keep_graph
-    return Inquiry(bench, sample, terms.policy, hints, exhaustive=terms.exhaustive)
+    return Inquiry(bench, sample, terms.policy, hints, exhaustive=terms.exhaustive, may_reduce=terms.may_reduce)
 
 
 def _has_other_draws(bench: Bench) -> bool:
@@ -125,6 +126,8 @@ def _pursue(inquiry: Inquiry) -> None:
     except (Exception, Abort) as error:
         inquiry.take([obstacle_from(error)])
     inquiry.hints.learn(inquiry.judgement, inquiry.bench.outline)
+    inquiry.hints.needs_backward = inquiry.bench.replay.recording.lean
+    inquiry.hints.reduction = inquiry.suspects, inquiry.bench.footprint.share_of_batch
 
 
 def _answers(method: Method, bench: Bench, question: Question) -> Iterator[Measurement | Obstacle]:

@@ -9,9 +9,14 @@ AGREEMENT = 3e-4
 Correct float32 models mostly stay below 4e-5."""
 
 COARSE_TARGET = 0.3
-"""``TARGET`` for what happens only in 16 bits or TF32, where a correct ResNet-18's gradient is itself 30% off."""
+"""``TARGET`` for the whole of a step in 16 bits or TF32, where a correct ResNet-18's gradient is itself 30% off."""
 COARSE_TOLERANCE = 0.04
 """``TOLERANCE`` for the same. Correct bfloat16 gradients of language models lie a median of 2.4% to 2.7% off."""
+
+KERNEL_TARGET = 0.05
+"""``TARGET`` for one 16-bit kernel, measured alone, where no other layer's rounding hides it."""
+KERNEL_TOLERANCE = 0.02
+"""``TOLERANCE`` for the same. One correct bfloat16 block lies a median of 0.6% off, and differences err by as much."""
 
 DIRECTIONS = 4
 """The most directions along which one question is asked."""

@@ -29,6 +29,8 @@ class Link(Enum):
     """The derivative with some cuts held against the one without."""
     ZERO = auto()
     """The real gradient against zero, with its own rounding as the error bar."""
+    KERNEL = auto()
+    """One kernel's backward against its own forward. Its gaps are those of its operands, and not of parameters."""
     FORM = auto()
     """What any backward must be: finite, of the right shape, and linear."""
 
@@ -39,6 +41,10 @@ class Reference:
 
     dtype: torch.dtype | None = None
     propagated: bool = False
+    lean: bool = False
+    """Its backward runs one block at a time, and keeps only a fold of each gradient."""
+    spared: frozenset[int] = frozenset()
+    """Kernel calls that have been measured alone, and whose backward is now taken at its word."""
     compiled: bool = False
     free_branches: bool = False
     free_in_kernels: bool = False
@@ -54,12 +60,19 @@ class Reference:
     @property
     def backward(self) -> "Reference":
         """What is left of it in a backward pass. The links of one chain have this in common."""
+        if self.lean:
+            return Reference(self.dtype, lean=True)
         return replace(self, held=frozenset(), balanced=False, spares_kernels=False, nudged=False)
 
     @property
     def link(self) -> Link:
         """What its differences test. Compiled code has no reference backward, so there it is the real gradient."""
         return Link.WHOLE if self.compiled else Link.RULE
+
+    @property
+    def is_shortcut(self) -> bool:
+        """It can only agree, and what it misses is tried again in full."""
+        return self.propagated or self.lean
 
     @property
     def is_partial(self) -> bool:
@@ -79,6 +92,8 @@ class Question:
     """Which of a method's step sizes or sample counts to use."""
     sites: tuple[Site, ...] = ()
     """The cuts or the hook that it is about."""
+    kernels: tuple[int, ...] = ()
+    """The kernel calls that it is about, by their turns."""
     null: frozenset[str] = field(default=frozenset(), compare=False)
     """Tensors whose gradient has been found to be only rounding."""
 

@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -56,7 +57,7 @@ def test_a_function_bound_before_the_patch_is_intercepted():
 
 def test_a_checkpoint_can_be_turned_into_a_plain_call():
     calls = []
-    with _torch.intercepting_checkpoints(lambda: False):
+    with _torch.intercepting_checkpoints(lambda function, args, kwargs: nullcontext()):
         x = torch.ones(1, requires_grad=True)
         torch.utils.checkpoint.checkpoint(lambda x: calls.append(1) or x.sin(), x, use_reentrant=False).backward()
     assert calls == [1]

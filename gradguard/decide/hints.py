@@ -1,6 +1,6 @@
 """What earlier checks learnt about a model. It saves work, and never reaches the judge."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from math import isnan
 
@@ -26,9 +26,13 @@ class Hints:
     """The outlines of all steps that have passed since the last failure."""
     whole: set[str] = field(default_factory=set)
     """The paths of large things that the step overwrites after reading them."""
+    take_float32: set[Hashable] = field(default_factory=set)
+    """Kinds of 16-bit kernel call that do the same in float32."""
     has_surrogates: bool = False
     needs_backward: bool = False
-    """The step is coarse, so its first recording may as well include the backward pass."""
+    """The last check made do with a lean recording of the backward pass, so the next may as well begin with one."""
+    reduction: tuple[Sequence[str], float] = (), 1.0
+    """The tensors and the share of the batch on which to look for what the last check could not settle."""
     unfinished: bool = False
     """The last check ran out of time after its quick measurements had missed."""
     _checks: int = 0

@@ -12,7 +12,12 @@ from gradguard.report import Site
 
 
 class Inquiry:
-    def __init__(self, bench: Bench, sample: Sample, policy: Policy, hints: Hints, *, exhaustive: bool) -> None:
+    def __init__(
+        self, bench: Bench, sample: Sample, policy: Policy, hints: Hints, *, exhaustive: bool, may_reduce: bool
+    ) -> None:
+        self.must_reduce = may_reduce and sample.coarse and bench.footprint.is_large
+        """What the lean references miss is first looked for on a part of the batch and a few tensors."""
+        self.suspects: list[str] = []
         self.bench, self.sample, self.policy, self.hints, self.exhaustive = bench, sample, policy, hints, exhaustive
         self.found: list[Measurement | Obstacle] = []
         self.judgement = judge(sample, (), policy)

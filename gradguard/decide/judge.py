@@ -1,10 +1,11 @@
 """The one place where measurements become a verdict. It reads nothing but its arguments."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from gradguard.constants import COARSE_MOST_UNRESOLVED, MARGIN, MOST_UNRESOLVED, TARGET, TOLERANCE
+from gradguard.decide import kernels
 from gradguard.decide.findings import Finding, findings_in
 from gradguard.measurement import Link, Measurement, Obstacle, Probe, Reference, Sample, Weight
 from gradguard.message import some_of
@@ -54,6 +55,7 @@ class Judgement:
     rulings: Mapping[str, Ruling] = field(default_factory=dict)
     obstacle: Obstacle | None = None
     """Why it is inconclusive."""
+    calls: kernels.Calls = field(default_factory=dict)
 
     def named(self, *statuses: Status) -> tuple[str, ...]:
         return tuple(name for name, ruling in self.rulings.items() if ruling.status in statuses)
@@ -66,10 +68,23 @@ def judge(sample: Sample, found: Sequence[Measurement | Obstacle], policy: Polic
     barred = {obstacle.question.reference for obstacle in obstacles if obstacle.question}
     rivals_heard = all(rival in asked or rival.backward in barred for rival in sample.rivals)
     rulings = {name: _rule_on(name, findings[name], sample, policy, rivals_heard) for name in sample.tensors}
+    calls = kernels.by_call(findings)
+    rulings |= {name: _behind(kernel, rulings[name]) for name, kernel in kernels.verdicts_of(calls).items()}
     if any(ruling.status is Status.BROKEN for ruling in rulings.values()):
-        return Judgement("fail", sample, _with_those_touched(rulings))
+        return Judgement("fail", sample, _with_those_touched(rulings), calls=calls)
     obstacle = _in_the_way(sample, rulings, obstacles, policy)
-    return Judgement("pass" if obstacle is None else "inconclusive", sample, rulings, obstacle)
+    return Judgement("pass" if obstacle is None else "inconclusive", sample, rulings, obstacle, calls)
+
+
+def _behind(kernel: Finding, ruling: Ruling) -> Ruling:
+    """A gradient is no better known than a kernel that it has passed through."""
+    if kernels.is_proof(kernel) and ruling.status is not Status.BROKEN:
+        return replace(ruling, status=Status.BROKEN, grounds=(kernel,))
+    if ruling.status is not Status.CHECKED:
+        return ruling
+    if not kernel.is_sharp_at_zero:
+        return replace(ruling, status=Status.UNRESOLVED)
+    return replace(ruling, grounds=(*ruling.grounds[:1], kernel, *ruling.grounds[1:])) if kernel.is_sharp else ruling
 
 
 def _rule_on(name: str, findings: list[Finding], sample: Sample, policy: Policy, rivals_heard: bool) -> Ruling:
@@ -167,7 +182,7 @@ def _in_the_way(
     sample: Sample, rulings: dict[str, Ruling], obstacles: list[Obstacle], policy: Policy
 ) -> Obstacle | None:
     for obstacle in obstacles:
-        if obstacle.question is None or obstacle.question.link in (Link.CUT, Link.HOOK):
+        if obstacle.question is None or obstacle.question.link in (Link.CUT, Link.HOOK, Link.KERNEL):
             return obstacle
     statuses = [ruling.status for ruling in rulings.values()]
     hidden, exercised = statuses.count(Status.UNRESOLVED), len(statuses) - statuses.count(Status.UNEXERCISED)
@@ -175,7 +190,7 @@ def _in_the_way(
     share = 0 if policy.must_resolve_all else most
     # What stopped only a shortcut has been tried again in full.
     causes = [
-        o for o in obstacles if o.question and not o.question.reference.propagated and o.question.link is not Link.ZERO
+        o for o in obstacles if o.question and not o.question.reference.is_shortcut and o.question.link is not Link.ZERO
     ]
     if Status.DOUBTED in statuses:
         unconfirmed = "the gradient disagreed in one measurement, and fresh ones did not confirm it."

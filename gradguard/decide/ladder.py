@@ -9,6 +9,7 @@ from gradguard.decide.inquiry import Inquiry
 from gradguard.measurement import Measurement, Question, Reference
 from gradguard.methods import apart, comparison, cuts, entries, hooks, joint, rounding
 from gradguard.methods.bench import Bench
+from gradguard.methods.kernels import visits
 
 Method = Callable[[Bench, Question], Iterable[Measurement]]
 
@@ -25,7 +26,14 @@ LADDER: list[tuple[Callable[[Inquiry], Iterator[Reference]], list[Rung]]] = [
     (references.once, [Rung(questions.faint_before, rounding.recalled), Rung(questions.faint, rounding.repeated)]),
     (references.shortcuts, [Rung(questions.whole, joint.glance, 2)]),
     (references.near_misses, [Rung(questions.whole, joint.glance, 2)]),
-    (references.propagated_backwards, [Rung(questions.run, comparison.compare), Rung(questions.rule, joint.glance, 2)]),
+    (references.lean_backward, [Rung(questions.run, comparison.compare)]),
+    # Each kernel alone. This can prove a fault, and lets the lean references spare it.
+    (
+        references.once,
+        [Rung(questions.each_kernel, visits.quickly), Rung(questions.kernels_in_doubt, visits.carefully)],
+    ),
+    (references.lean, [Rung(questions.rule, joint.glance, 2)]),
+    (references.last_lean, [Rung(questions.few_suspects, joint.glance, 2)]),
     # A reference backward, and error bars. These can raise a doubt.
     (
         references.backwards,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from gradguard.constants import DIRECTIONS, ROUNDING_SAMPLES
+from gradguard.decide import kernels
 from gradguard.decide.inquiry import Inquiry
 from gradguard.decide.judge import Status
 from gradguard.measurement import Link, Question, Reference, Weight
@@ -66,16 +67,45 @@ def run(inquiry: Inquiry, reference: Reference) -> Questions:
     """Did the real step follow the reference backward? Rounding is recalled, then measured, then measured well."""
     reference = reference.backward
     yield from inquiry.ask(Link.RUN, inquiry.open(), reference)
-    for samples in (2,) if reference.propagated else (2, ROUNDING_SAMPLES):
+    for samples in (2,) if reference.is_shortcut else (2, ROUNDING_SAMPLES):
         apart = inquiry.open(lambda f: f.link is Link.RUN and f.reference == reference and f.agrees)
         yield from inquiry.ask(Link.RUN, inquiry.open() if apart else [], reference, samples)
 
 
 def rule(inquiry: Inquiry, reference: Reference) -> Questions:
     """Is the reference backward the derivative, with one of the likely sets of cuts held?"""
-    for held in [] if inquiry.hints.has_surrogates else inquiry.cut_choices[: 1 if reference.propagated else None]:
+    has_a_successor = reference.propagated and not inquiry.bench.has_opaque_kernels
+    for held in [] if inquiry.hints.has_surrogates else inquiry.cut_choices[: 1 if has_a_successor else None]:
         choice = replace(reference, held=held)
         yield from _in_rounds(inquiry, Link.RULE, choice, lambda: inquiry.lacking(Link.RULE, reference))
+
+
+def each_kernel(inquiry: Inquiry, reference: Reference) -> Questions:
+    """Is each kernel right that rounds to 16 bits, or whose differences a whole pass could not read?"""
+    bench = inquiry.bench
+    if bench.replay.peers.any(bool(bench.kernels_to_visit())):
+        yield Question(Link.KERNEL, inquiry.sample.tensors)
+
+
+def kernels_in_doubt(inquiry: Inquiry, reference: Reference) -> Questions:
+    """A few at a time, since each takes a few hundred launches."""
+    calls = [index for index, operands in inquiry.judgement.calls.items() if not kernels.is_settled(operands)]
+    while calls and inquiry.judgement.verdict != "fail":
+        yield Question(Link.KERNEL, inquiry.sample.tensors, setting=1, kernels=tuple(calls[:DIRECTIONS]))
+        calls = calls[DIRECTIONS:]
+
+
+def few_suspects(inquiry: Inquiry, reference: Reference) -> Questions:
+    """Which few tensors show the gap? A closer look has room for no more. Halves are tried."""
+    footprint, names = inquiry.bench.footprint, inquiry.open()
+    if inquiry.must_reduce and not inquiry.passes:
+        strayed = [name for name in inquiry.lacking(Link.RUN, reference) if name not in inquiry.sample.zero]
+        names = strayed or names
+        while not footprint.has_room_for(names):
+            half = names[: len(names) // 2]
+            yield from () if strayed else inquiry.ask(Link.RULE, half, reference)
+            names = names[len(half) :] if set(half).isdisjoint(inquiry.open()) else half
+    inquiry.suspects = names
 
 
 def rule_carefully(inquiry: Inquiry, reference: Reference) -> Questions:

@@ -6,7 +6,9 @@ from dataclasses import replace
 import torch
 
 from gradguard.constants import SEARCH
+from gradguard.decide import kernels
 from gradguard.decide.inquiry import Inquiry
+from gradguard.errors import Abort, Trouble
 from gradguard.measurement import Link, Reference
 from gradguard.methods.bench import Bench
 
@@ -28,7 +30,8 @@ def once(inquiry: Inquiry) -> Iterator[Reference]:
 
 def shortcuts(inquiry: Inquiry) -> Iterator[Reference]:
     bench, hints = inquiry.bench, inquiry.hints
-    if bench.widest == torch.float64 and not (inquiry.sample.coarse or hints.has_surrogates or hints.unfinished):
+    needs_backward = inquiry.sample.coarse or hints.has_surrogates or any(lean_backward(inquiry))
+    if bench.widest == torch.float64 and not (needs_backward or hints.unfinished):
         if _may_propagate(inquiry) and bench.propagation_pays:
             yield Reference(torch.float32, propagated=True, held=inquiry.cut_choices[0])
         for held in inquiry.cut_choices:
@@ -45,16 +48,38 @@ def near_misses(inquiry: Inquiry) -> Iterator[Reference]:
         yield Reference(torch.float32, propagated=True, held=near[0].reference.held)
 
 
-def propagated_backwards(inquiry: Inquiry) -> Iterator[Reference]:
-    if inquiry.sample.coarse and _may_propagate(inquiry):
-        yield Reference(torch.float32, propagated=True, held=inquiry.cut_choices[0])
+def lean_backward(inquiry: Inquiry) -> Iterator[Reference]:
+    bench = inquiry.bench
+    is_needed = inquiry.sample.coarse or (bench.has_opaque_kernels and bench.can_propagate)
+    if is_needed and bench.widest == torch.float64 and not (bench.replay.keep_graph or inquiry.hints.has_surrogates):
+        yield Reference(torch.float64 if bench.rounds_float32 else torch.float32, lean=True)
+
+
+def lean(inquiry: Inquiry) -> Iterator[Reference]:
+    """A float64 pass would have to keep the operands of all opaque kernels, so with those it comes second."""
+    bench = inquiry.bench
+    for reference in lean_backward(inquiry) if bench.blocks_repeat else ():
+        if not bench.rounds_float32 and (_may_propagate(inquiry) or (bench.can_propagate and bench.has_opaque_kernels)):
+            spared = frozenset(call for call, found in inquiry.judgement.calls.items() if kernels.may_be_spared(found))
+            yield replace(reference, propagated=True, held=inquiry.cut_choices[0], spared=spared)
+        if not (bench.has_opaque_kernels and (inquiry.must_reduce or inquiry.judgement.verdict == "fail")):
+            yield reference
+
+
+def last_lean(inquiry: Inquiry) -> Iterator[Reference]:
+    if inquiry.judgement.verdict != "fail":
+        yield from [replace(reference, held=inquiry.cut_choices[0]) for reference in lean(inquiry)][-1:]
 
 
 def backwards(inquiry: Inquiry) -> Iterator[Reference]:
     """From the most accurate to the most like the real step, for as long as none has an answer."""
     bench = inquiry.bench
-    if inquiry.passes and inquiry.hints.hopeless.issuperset(inquiry.open()):
+    if inquiry.passes and (inquiry.must_reduce or inquiry.hints.hopeless.issuperset(inquiry.open())):
         return
+    if inquiry.judgement.verdict == "fail":
+        return
+    if inquiry.must_reduce and inquiry.suspects:
+        raise Abort("a closer look at the whole batch would take much memory.", Trouble.SIZE)
     widest = Reference(bench.widest)
     yield widest
     fallbacks = [

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gradguard.decide import kernels
 from gradguard.decide.findings import Finding
 from gradguard.decide.inquiry import Inquiry
 from gradguard.decide.judge import Status
@@ -15,6 +16,7 @@ from gradguard.errors import Abort
 from gradguard.measurement import ALL_WRONG, Link
 from gradguard.methods.bench import Bench
 from gradguard.methods.gaps import exact_gaps
+from gradguard.methods.graph import Call
 from gradguard.report import Site, Workings
 
 MOST_INTERROGATED = 2
@@ -24,7 +26,7 @@ MOST_INTERROGATED = 2
 def diagnose(inquiry: Inquiry) -> Diagnosis:
     judgement, diagnosis, blame = inquiry.judgement, Diagnosis(), Blame()
     proofs = {name: proof_of(judgement, name) for name in judgement.named(Status.BROKEN)}
-    of_chain = {name: proof for name, proof in proofs.items() if proof.link not in (Link.CUT, Link.HOOK)}
+    of_chain = {name: proof for name, proof in proofs.items() if proof.link not in (Link.CUT, Link.HOOK, Link.KERNEL)}
     worst = max(of_chain or proofs, key=lambda name: proofs[name].gap.distance, default=None)
     diagnosis.symptom = "" if worst is None else kind_of(proofs[worst].gap)
     try:
@@ -38,6 +40,7 @@ def diagnose(inquiry: Inquiry) -> Diagnosis:
     except (Exception, Abort) as error:  # trouble here must not hide the verdict
         cause = error if isinstance(error, Abort) else f"{type(error).__name__}: {error}."
         blame.notes.append(f"The diagnosis was cut short: {cause}")
+    _blame_kernels(inquiry, blame)
     _blame_cuts_and_hooks(inquiry, diagnosis, blame, is_all=not of_chain)
     if proofs and inquiry.sample.redraws and not any(proof.reference.compiled for proof in proofs.values()):
         blame.notes.append(
@@ -72,6 +75,16 @@ def _explain(inquiry: Inquiry, worst: str, proofs: dict[str, Finding], diagnosis
 def _replay_has_it_too(bench: Bench, name: str, proof: Finding) -> bool:
     real, repeated = bench.backprop.gradients, bench.replay.record_backward().gradients
     return exact_gaps({name: real[name]}, repeated, bench.replay.peers)[name].size < proof.gap.size / 2
+
+
+def _blame_kernels(inquiry: Inquiry, blame: Blame) -> None:
+    proofs = [finding for found in inquiry.judgement.calls.values() for finding in found if kernels.is_proof(finding)]
+    for proof in sorted(proofs, key=lambda finding: -finding.gap.distance.distance):
+        (site,), (index,) = proof.question.sites, proof.question.kernels
+        kernel = dict(enumerate(inquiry.bench.replay.recording.kernels)).get(index)  # another rank may have more
+        blame.add([site], Call(site, "", kernel and kernel.function, 0), could_be_meant=True)
+    if proofs:
+        blame.notes.append("The figures are those of the gradient that this kernel returns, measured alone in 16 bits.")
 
 
 def _blame_cuts_and_hooks(inquiry: Inquiry, diagnosis: Diagnosis, blame: Blame, *, is_all: bool) -> None:

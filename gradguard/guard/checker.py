@@ -14,7 +14,7 @@ from gradguard.decide.hints import Hints
 from gradguard.decide.reporting import inconclusive
 from gradguard.diagnosis.nonfinite import nonfinite_names
 from gradguard.errors import Abort, Trouble
-from gradguard.guard.batch_parts import batch_size, smaller
+from gradguard.guard.batch_parts import Extent, smaller
 from gradguard.guard.host import Host
 from gradguard.guard.options import Options
 from gradguard.guard.real_step import RealStep
@@ -60,16 +60,35 @@ class Checker:
             elif (bad := _require_checkable(subject, real)) or not isinstance(real.start, Start):
                 return self._explain_nonfinite(real, bad, len(names), peers)
             else:
-                report = check(
-                    self._step(real.start, real.arguments, real.ordinal, peers), subject, terms, self.hints, seed
-                )
+                step = self._step(real.start, real.arguments, real.ordinal, peers)
+                report = self._check_frugally(step, real, subject, terms, seed)
         except (Exception, Abort) as error:
             report = inconclusive(obstacle_from(error))
         finally:
             peers.leave()
-        # Ranks must run the same replays, and a later loss of the step depends on the whole batch.
-        can_shrink = names and not self.distributed and real.ordinal == 0
-        return self._check_part(real.arguments, names, terms, seed) if can_shrink and _lacked_memory(report) else report
+        if names and self._can_shrink(real) and _lacked_memory(report):
+            return self._check_part(real.arguments, names, terms, seed)
+        return report
+
+    def _can_shrink(self, real: RealStep) -> bool:
+        """Ranks must run the same replays, and a later loss of the step depends on the whole batch."""
+        return not self.distributed and real.ordinal == 0
+
+    def _check_frugally(self, step: Step, real: RealStep, subject: Backprop, terms: Terms, seed: int) -> Report:
+        """A fault that shows on a part of the batch is a fault. Only the whole batch can clear a gradient."""
+        report = check(step, subject, replace(terms, may_reduce=self._can_shrink(real)), self.hints, seed)
+        if report._workings.trouble is not Trouble.SIZE:
+            return report
+        (names, share), whole = self.hints.reduction, Extent.of(real.arguments[0])
+        arguments = smaller(real.arguments[0], whole, whole.times(share)), *real.arguments[1:]
+        if isinstance(start := self.save_state(arguments), Start):
+            reduced = replace(self._step(start, arguments, 0, Peers()), spares_unsampled=True)
+            if (report := check(reduced, names, terms, Hints(), seed)).verdict == "fail":
+                return report._with_note(
+                    f"The gradient of the whole batch was off. To spare memory, {whole.describe(whole.times(share))} "
+                    f"and {len(names)} of {len(subject.gradients)} tensors confirmed that. More may be wrong."
+                )
+        return check(step, subject, terms, self.hints, seed)
 
     def _check_afresh(
         self, arguments: tuple[Any, ...], names: list[str], terms: Terms, peers: Peers, seed: int
@@ -92,15 +111,15 @@ class Checker:
             "a smaller batch for a few steps also helps."
         )
         try:
-            size = batch_size(arguments[0])
-            for keep in filter(None, (size >> halvings + 1 for halvings in range(MOST_HALVINGS))):
-                report = self._check_afresh(
-                    (smaller(arguments[0], size, keep), *arguments[1:]), names, terms, Peers(), seed
-                )
+            whole = Extent.of(arguments[0])
+            parts = dict.fromkeys(whole.times(0.5**halvings) for halvings in range(MOST_HALVINGS + 1))
+            for part in list(parts)[1:]:
+                cut = smaller(arguments[0], whole, part), *arguments[1:]
+                report = self._check_afresh(cut, names, terms, Peers(), seed)
                 if report.verdict != "inconclusive":
                     return report._with_note(
                         "The whole batch did not fit in memory, "
-                        f"so a backward pass on {keep} of its {size} examples was checked."
+                        f"so a backward pass on {whole.describe(part)} was checked."
                     )
                 if not _lacked_memory(report):
                     reason += f" On a part of the batch: {report.reason}"

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from math import isfinite
+from typing import Any
 
 import torch
 
@@ -11,12 +13,16 @@ from gradguard.constants import CLEARANCE, DRIFT, LONGEST_STEP, MARGIN, TOLERANC
 from gradguard.errors import Abort
 from gradguard.measurement import AS_IT_RAN, TF32, Gap, Link, Reference, Standard
 from gradguard.methods.balance import Balance
+from gradguard.methods.directions import Fold
+from gradguard.methods.footprint import Footprint
 from gradguard.methods.graph import Call
 from gradguard.methods.imbalances import Imbalances, find_imbalances, settle_cuts
 from gradguard.methods.profile import Profile
 from gradguard.methods.readers import CompiledReader, LossReader, PropagatedReader, SlopeReader
+from gradguard.methods.sparing import Notes
+from gradguard.replay.formats import PRODUCTS, product_format
 from gradguard.replay.plan import Plan
-from gradguard.replay.recording import parameters_behind
+from gradguard.replay.recording import KernelCall, parameters_behind
 from gradguard.replay.replay import Outcome, Replay
 from gradguard.report import Site
 from gradguard.step.capture import Backprop, Gradients
@@ -37,13 +43,21 @@ class Bench:
         self._backward: tuple[Reference, Outcome] | None = None
         self._readers: dict[Reference, SlopeReader] = {}
         self._imbalances: dict[Reference, Imbalances] = {}
+        self.allowed_kernels: set[KernelCall] = set()
+        self.blocks_repeat = False
+        """A lean backward pass has run, so this step's modules can be computed again."""
 
         peers, recording = replay.peers, replay.recording
         self.widest, self.coarse = widest_dtype(replay.step.device), peers.any(is_coarse(recording.epsilon))
         has_16_bits = peers.any(recording.formats.has_16_bits)
         self.standard = TF32 if self.coarse and not has_16_bits else Standard.at(peers.max(recording.epsilon))
         """For the real gradient."""
-        self.has_kernels, self.kernel_branches = peers.any(recording.has_kernels), peers.max(recording.kernel_branches)
+        self.has_kernels = peers.any(bool(recording.kernels))
+        self.has_opaque_kernels = peers.any(any(kernel.opaque for kernel in recording.kernels))
+        self.kernel_branches = peers.max(recording.kernel_branches)
+        kinds = {kind for operator, kind in PRODUCTS.items() if operator in recording.outline}
+        self.rounds_float32 = peers.any(any(product_format(replay.step.device, k) != torch.float32 for k in kinds))
+        """Products in float32 would be no reference."""
         self.draws_when_compiled = peers.any(recording.draws_when_compiled)
         self.used = set(peers.union(recording.used))
         self.bit_exact = not peers.any(recording.loss != backprop.loss or is_coarse(recording.loss_epsilon))
@@ -58,7 +72,18 @@ class Bench:
 
     def excuses(self, site: Site, call: Call | None = None) -> bool:
         function, applied_at = (call.function, call.applied_at) if call else (None, "")
+        return self.allows(site, function, applied_at)
+
+    def allows(self, site: Site, function: Any, applied_at: str) -> bool:
         return self._allow.cover(site, self.replay.locator.modules, function, applied_at)
+
+    @cached_property
+    def _notes(self) -> Notes:
+        return Notes(Fold(self.replay.next_seed()))
+
+    @cached_property
+    def folded(self) -> Gradients:
+        return self._notes.fold.each(self.backprop.gradients)
 
     @property
     def outline(self) -> set[Hashable]:
@@ -81,23 +106,35 @@ class Bench:
             native_kernels=reference.native_kernels,
         )
 
+    def backward_plan(self, reference: Reference) -> Plan:
+        fold = self._notes.fold if reference.lean else None
+        return replace(self.plan(reference.backward), backward=True, fold=fold, modules_are_blocks=reference.lean)
+
     def backward(self, reference: Reference) -> Outcome:
         """The reference backward. Only the latest is kept."""
         if self._backward is None or self._backward[0] != reference.backward:
-            if not self.replay.recording.has_backward:
-                self._readers.clear()  # they follow the recording that is now replaced
-            self.replay.record_backward()
+            self.record_backward(leanly=reference.lean)
             self._backward = None
+            self._notes.of_kernel.clear()
             self._profiles = {key: profile for key, profile in self._profiles.items() if isinstance(key, bool)}
-            self._backward = reference.backward, self.replay.run(replace(self.plan(reference.backward), backward=True))
+            plan = replace(self.backward_plan(reference), watch=self._notes)
+            self._backward = reference.backward, self.replay.run(plan)
+            self.blocks_repeat |= reference.lean
         return self._backward[1]
+
+    def record_backward(self, *, leanly: bool) -> None:
+        earlier = self.replay.recording
+        self.replay.record_leanly() if leanly else self.replay.record_backward()
+        if self.replay.recording is not earlier:
+            self._readers.clear()  # they follow the recording that has been replaced
 
     def profile(self, link: Link = Link.WHOLE, reference: Reference = AS_IT_RAN) -> Profile:
         """Of the gradient that this link tests."""
         key = reference.backward if link is Link.RULE else reference.compiled
         if key not in self._profiles:
             source = self.backward(reference) if link is Link.RULE else self.real if key else self.backprop
-            profile = Profile(self.replay, source.gradients)
+            is_folded = link is Link.RULE and reference.lean
+            profile = Profile(self.replay, source.gradients, self._notes.fold if is_folded else None)
             if not isfinite(sum(profile.norm.values())):
                 raise Abort("the gradient is not finite when the step is repeated in a wider dtype.")
             self._profiles[key] = profile
@@ -115,7 +152,10 @@ class Bench:
     def _new_reader(self, reference: Reference) -> SlopeReader:
         replay, plan = self.replay, self.plan(reference)
         if reference.propagated:
-            return PropagatedReader(replay, plan)
+            spared = {replay.recording.kernels[index] for index in reference.spared}
+            return PropagatedReader(replay, plan, self._notes, spared | self.allowed_kernels)
+        if reference.lean:
+            return LossReader(replay, replace(plan, dtype=self.widest, grad=False, resident=False))
         if not reference.compiled:
             lightly = replace(plan, grad=False, resident=False, shortcuts=True)
             return LossReader(replay, plan if replay.recording.has_backward else lightly)
@@ -154,6 +194,10 @@ class Bench:
             self._imbalances[reference] = find_imbalances(balance, self.profile(Link.RULE, reference), names)
         return self._imbalances[reference]
 
+    def kernels_to_visit(self) -> list[int]:
+        calls = enumerate(self.replay.recording.kernels)
+        return [index for index, call in calls if call.is_users and (is_coarse(call.epsilon) or call.is_noisy)]
+
     def has_coarse_kernels(self, reference: Reference) -> bool:
         readers = [reader for key, reader in self._readers.items() if key.backward == reference.backward]
         return any(reader.wide and is_coarse(reader.kernel_epsilon) for reader in readers)
@@ -164,6 +208,11 @@ class Bench:
         epsilon = max(EPSILON[reference.dtype] if reference.dtype else real, self.backward(reference).kernel_epsilon)
         clear = self.profile(Link.RULE, reference).norm[name] > CLEARANCE * rounding * epsilon / real
         return self.replay.peers.any(clear)
+
+    @property
+    def footprint(self) -> Footprint:
+        entries, counts = self.replay.recording.entries, self.profile().count
+        return Footprint(entries, {name: counts[name] for name in self.names})
 
     def is_within_reach(self, name: str) -> bool:
         """False for a gradient so small that the last digits of a float64 loss could not show it to be wrong."""

@@ -22,8 +22,9 @@ from gradguard.tensors import EPSILON
 def compare(bench: Bench, question: Question) -> Iterator[Measurement]:
     """The setting is the number of imitations. With none, the rounding is recalled from earlier."""
     truth = bench.profile(Link.RULE, question.reference).gradients
-    gaps = exact_gaps(_of(question, bench.backprop.gradients), truth, bench.replay.peers)
-    bench.compared[Link.RUN, question.reference] = bench.backprop.gradients, truth
+    real = bench.folded if question.reference.lean else bench.backprop.gradients
+    gaps = exact_gaps(_of(question, real), truth, bench.replay.peers)
+    bench.compared[Link.RUN, question.reference] = real, truth
     gaps = _with_rounding(bench, question.reference, gaps, question.setting)
     weight = Weight.DOUBT if question.setting >= ROUNDING_SAMPLES else Weight.GLANCE
     yield Measurement(question, gaps, Probe.EXACT, weight, bench.standard)
@@ -102,9 +103,7 @@ def _with_rounding(bench: Bench, reference: Reference, gaps: dict[str, Gap], sam
 def _imitations(bench: Bench, reference: Reference, samples: int) -> list[dict[str, Gap]]:
     replay, wide, found = bench.replay, bench.backward(reference), bench.imitations.setdefault(reference, [])
     # Compiled code rounds in other places, so its branches may differ from the recorded ones.
-    plan = replace(
-        bench.plan(reference), backward=True, free_branches=reference.free_branches or replay.recording.compiled
-    )
+    plan = replace(bench.backward_plan(reference), free_branches=reference.free_branches or replay.recording.compiled)
     while len(found) < samples:
         outcome = replay.run(replace(plan, rounding_seed=replay.next_seed()))
         found.append((abs(outcome.loss - wide.loss), exact_gaps(outcome.gradients, wide.gradients, replay.peers)))

@@ -61,10 +61,7 @@ class RandomPart:
     def add_to(self, entries: Tensor, multiple: float) -> None:
         rows, rest = divmod(len(entries), WIDTH)
         if rows:
-            down, across = (
-                self._noise.window(self._down, rows, entries),
-                self._noise.window(self._across, WIDTH, entries),
-            )
+            down, across = self._down_rows(rows, entries), self._noise.window(self._across, WIDTH, entries)
             entries[: rows * WIDTH].view(rows, WIDTH).addr_(down, across, alpha=multiple * self.step)
             entries = entries[rows * WIDTH :]
         entries.add_(self._noise.window(self._across, rest, entries), alpha=multiple * self.step)
@@ -77,8 +74,56 @@ class RandomPart:
             across = self._noise.window(self._across, WIDTH, entries)
             blocks = entries[: rows * WIDTH].view(rows, WIDTH).split(ROWS_AT_ONCE)
             sums = torch.cat([(block * across).sum(1) for block in blocks])
-            total = total + torch.dot(sums, self._noise.window(self._down, rows, entries))
+            total = total + torch.dot(sums, self._down_rows(rows, entries))
         return total * self.step
+
+    def _down_rows(self, rows: int, like: Tensor) -> Tensor:
+        return self._noise.window(self._down, rows, like)
+
+
+class Fold:
+    """Adds up a long tensor's rows with random signs. That keeps norms and inner products to about 2%, in one row.
+
+    Along the patterns that share these signs, a folded gradient gives the very slope that the whole one would.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._noise = Noise(seed)
+
+    def __call__(self, gradient: Tensor) -> Tensor:
+        dense = gradient.to_dense()
+        entries = real_entries(dense) if dense.is_complex() else dense.reshape(-1)
+        rows = len(entries) // WIDTH
+        rest = real_entries(entries[rows * WIDTH :])
+        if not rows:
+            return rest.clone()
+        total, signs = torch.nn.functional.pad(rest, (0, WIDTH - len(rest))), self.signs(rows, rest)[:, None]
+        for block, some in zip(*(t.split(ROWS_AT_ONCE) for t in (entries[: rows * WIDTH].view(rows, WIDTH), signs))):  # noqa: B905
+            total += (block * some).sum(0)
+        return total
+
+    def each(self, gradients: Gradients) -> Gradients:
+        return {name: None if gradient is None else self(gradient) for name, gradient in gradients.items()}
+
+    def signs(self, rows: int, like: Tensor) -> Tensor:
+        return self._noise.window(0, rows, like).sign()
+
+    def part(self, noise: Noise, step: float) -> RandomPart:
+        return _FoldedPart(self, noise, step)
+
+
+class _FoldedPart(RandomPart):
+    """It moves whole tensors, and is multiplied with folded ones."""
+
+    def __init__(self, fold: Fold, noise: Noise, step: float) -> None:
+        super().__init__(noise, step)
+        self._fold = fold
+
+    def dot(self, entries: Tensor) -> Tensor:
+        return torch.dot(entries, self._noise.window(self._across, len(entries), entries)) * self.step
+
+    def _down_rows(self, rows: int, like: Tensor) -> Tensor:
+        return self._fold.signs(rows, like)
 
 
 @dataclass(frozen=True)
@@ -113,6 +158,8 @@ class Direction:
     parts: Mapping[str, Part]
     multiple: float = 1.0
     stride: float = 1.0
+    change: float = 0.0
+    """What each tensor is meant to do to the loss."""
     known: tuple[Gradients, float] | None = None
     """An inner product that was worked out while the direction was drawn."""
 

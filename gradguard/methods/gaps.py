@@ -14,14 +14,19 @@ def exact_gaps(backprop: Gradients, truth: Gradients, peers: Peers) -> dict[str,
     for name, gradient in backprop.items():
         pair = [None if t is None else real_entries(t).to(widest_dtype(t.device)) for t in (gradient, truth[name])]
         present = next((entries for entries in pair if entries is not None), torch.zeros(1))
-        g, n = (torch.zeros_like(present) if entries is None else entries for entries in pair)
-        difference = g - n
-        sums += [difference.dot(difference), g.dot(g), n.dot(n), g.dot(n)]
+        sums += sums_for_gap(*(torch.zeros_like(present) if entries is None else entries for entries in pair))
     totals = iter(peers.sum(to_floats(sums)))
-    return {
-        name: Gap(apart**0.5, gg**0.5, nn**0.5, gn / gg if gg else 0.0)
-        for name, apart, gg, nn, gn in zip(backprop, totals, totals, totals, totals, strict=True)
-    }
+    return {name: gap_from(*four) for name, *four in zip(backprop, totals, totals, totals, totals, strict=True)}
+
+
+def sums_for_gap(gradient: Tensor, truth: Tensor) -> list[Tensor]:
+    g, n = gradient.reshape(-1), truth.reshape(-1)
+    difference = g - n
+    return [difference.dot(difference), g.dot(g), n.dot(n), g.dot(n)]
+
+
+def gap_from(apart: float, gg: float, nn: float, gn: float) -> Gap:
+    return Gap(apart**0.5, gg**0.5, nn**0.5, gn / gg if gg else 0.0)
 
 
 def differences(backprop: Gradients, truth: Gradients) -> Gradients:

@@ -15,7 +15,7 @@ from gradguard.replay.calls import SET_DATA, hook_site
 from gradguard.replay.context import Context, current
 from gradguard.replay.cuts import writes_first_argument
 from gradguard.replay.plan import Observer
-from gradguard.replay.sites import BUILT_IN, definition, is_custom
+from gradguard.replay.sites import BUILT_IN, definition, is_custom, is_extension
 from gradguard.replay.standins import name_of
 from gradguard.report import Site
 from gradguard.tensors import EPSILON, is_plain, same_bits, storage_address, tensors_in
@@ -47,7 +47,7 @@ class Call:
 
     @property
     def is_custom(self) -> bool:
-        return is_custom(self.function)
+        return is_custom(self.function) or is_extension(self.function)
 
 
 class Write(NamedTuple):
@@ -109,7 +109,7 @@ class Graph(Observer):
                     site = Site(
                         call.site.module,
                         f"{function.__name__}.forward, which overwrites its input",
-                        definition(function.forward),
+                        definition(function.forward) if is_custom(function) else call.applied_at,
                     )
                     self.writes.append(Write(site, storage_address(tensor), index))
         return result
@@ -119,7 +119,7 @@ class Graph(Observer):
             getattr(function, "__self__", None) if function.__name__ == "__get__" else function, "__name__", ""
         )
         here = context.locator.here(f"{BUILT_IN} {name}")
-        site = context.locator.function_site(function) if is_custom(function) else here
+        site = context.locator.function_site(function) if is_custom(function) or is_extension(function) else here
         return Call(site, here.location, function, _torch.next_node_number())
 
     def _sight(self, tensors: list[Tensor], call: int, *, is_result: bool) -> None:

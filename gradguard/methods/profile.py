@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from gradguard.constants import DIRECTIONS, FAINT, LEAST_OVERLAP, NEIGHBOURS
-from gradguard.methods.directions import AlignedPart, Direction, Noise, Part, RandomPart
+from gradguard.methods.directions import AlignedPart, Direction, Fold, Noise, Part, RandomPart
 from gradguard.replay.replay import Replay
 from gradguard.step.capture import Gradients
 from gradguard.tensors import norms, real_entries, to_floats
@@ -25,8 +25,8 @@ class Scaling:
 class Profile:
     """The sizes of some gradients and of their parameters, over all ranks."""
 
-    def __init__(self, replay: Replay, gradients: Gradients) -> None:
-        self.gradients, self._replay = gradients, replay
+    def __init__(self, replay: Replay, gradients: Gradients, fold: Fold | None = None) -> None:
+        self.gradients, self._replay, self._part = gradients, replay, RandomPart if fold is None else fold.part
         names, peers = list(gradients), replay.peers
         present = {name: g for name, g in gradients.items() if g is not None}
         local = dict(zip(present, norms(present.values()), strict=True))
@@ -76,7 +76,7 @@ class Profile:
 
         So a gradient of the wrong size always shows, and the errors of one layer's tensors add up.
         """
-        parts = {name: RandomPart(noise, step) for name, step in scaling.steps.items()}
+        parts = {name: self._part(noise, step) for name, step in scaling.steps.items()}
         pending = {name: g for name in parts if (g := self.gradients[name]) is not None}
         dots: dict[str, float] = {}
         for redraws_left in reversed(range(DIRECTIONS)):
@@ -84,11 +84,12 @@ class Profile:
             dots.update(zip(pending, found, strict=True))
             pending = {n: g for n, g in pending.items() if abs(dots[n]) < LEAST_OVERLAP * parts[n].step * self.norm[n]}
             if redraws_left:
-                parts.update({name: RandomPart(noise, parts[name].step) for name in pending})
+                parts.update({name: self._part(noise, parts[name].step) for name in pending})
         for (name, dot), sign in zip(dots.items(), _signs(noise, len(dots)), strict=True):
             if dot * sign < 0:
                 parts[name].step, dots[name] = -parts[name].step, -dot
-        return Direction(parts, stride=scaling.stride, known=(self.gradients, sum(dots.values())))
+        known = self.gradients, sum(dots.values())
+        return Direction(parts, stride=scaling.stride, change=scaling.change, known=known)
 
 
 def _signs(noise: Noise, count: int) -> list[int]:

@@ -12,7 +12,9 @@ import torch
 
 from gradguard.constants import CLEARANCE, MARGIN
 from gradguard.methods.directions import Direction
+from gradguard.methods.sparing import Account, Notes
 from gradguard.replay.plan import Plan
+from gradguard.replay.recording import KernelCall
 from gradguard.replay.replay import Replay
 from gradguard.replay.tape import Cursor, Tape
 from gradguard.report import Site
@@ -124,15 +126,16 @@ class LossReader(SlopeReader):
 class PropagatedReader(SlopeReader):
     """Differences that are propagated through a float32 replay. A reading is NaN where they cannot be."""
 
-    def __init__(self, replay: Replay, plan: Plan) -> None:
-        self.replay, self.loss = replay, replay.recording.loss * replay.scale
+    def __init__(self, replay: Replay, plan: Plan, notes: Notes, spared: Collection[KernelCall]) -> None:
+        self.replay, self.loss, self._notes, self._spared = replay, replay.recording.loss * replay.scale, notes, spared
         self.plan = _runnable(replay, replace(plan, dtype=torch.float64, grad=False, resident=False))
 
     def read(self, direction: Direction, stencil: Stencil) -> Reading:
         promoted = torch.float32 if self.replay.recording.epsilon > EPSILON[torch.float32] else None
-        outcome = self.replay.run(replace(self.plan, dtype=promoted, shift=direction, propagated=True))
+        account = Account(self._notes, self._spared, direction.change, self.replay.next_seed())
+        outcome = self.replay.run(replace(self.plan, dtype=promoted, shift=direction, propagated=True, watch=account))
         lost = outcome.escaped or outcome.kernel_epsilon
-        return Reading(nan if lost else outcome.difference * self.replay.scale, 0.0)
+        return Reading(nan if lost else outcome.difference * self.replay.scale + account.balance(), 0.0)
 
 
 def _runnable(replay: Replay, plan: Plan) -> Plan:

@@ -1,5 +1,7 @@
 """The view from above autograd: send calls to stand-ins, and pass them to cuts, kernels and observers."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,21 +11,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradguard import _torch
+from gradguard.replay import extensions
 from gradguard.replay.attention.routing import ATTENTION, attend
 from gradguard.replay.context import Context
 from gradguard.replay.cuts import Cuts, writes_first_argument
 from gradguard.replay.draws import RECURRENT, run_recurrent
 from gradguard.replay.journal import UNSEEN
 from gradguard.replay.kernels import forward_alone, run_kernel
-from gradguard.replay.native_kernels import Bridge
 from gradguard.replay.plan import Run
 from gradguard.replay.promotion import FROM_NUMBERS, NEEDS_GRAD, Promotion
 from gradguard.replay.shards import GatherShards
 from gradguard.replay.shortcuts import directly, learning
 from gradguard.replay.sites import definition
-from gradguard.replay.standins import name_of, source_of
+from gradguard.replay.standins import OwnFunction, name_of, source_of
 from gradguard.report import Site
-from gradguard.tensors import map_tensors, tensors_in
+from gradguard.tensors import map_tensors, storage_address, tensors_in
 
 
 def _getters(names: str) -> list[Any]:
@@ -62,12 +64,17 @@ class CallMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         context, kwargs = self._context, kwargs or {}
+        if func in _ADDRESSES:
+            with _torch.unobserved():
+                context.expose([context.standins.peek(args[0])])
         if context.in_native_kernel:
+            if context.propagator is not None and func in _RAW_MEMORY:
+                context.propagator.expose(args[:1])
             return func(*args, **kwargs)
         if func in _METADATA and args:
             return func(context.standins.peek(args[0]), *args[1:], **kwargs)
         if func == _DTYPE:
-            return self._promotion.apparent(context.standins.peek(args[0]).dtype)
+            return self._dtype_of(args[0])
         if func is _torch.SET_GRAD_ENABLED:
             self._cuts.grad_mode_changes(args[0])
             return func(*args)
@@ -85,6 +92,8 @@ class CallMode(TorchFunctionMode):
         run = self._set_data if func == SET_DATA else self._promotion.runner(func, args, kwargs)
         if func is ATTENTION:
             run = partial(attend, context, run)
+        elif func in extensions.operators:
+            run = partial(run_kernel, context, func, func)
         elif func in RECURRENT and args[0].is_cuda:
             run = partial(run_recurrent, context, func, run)
         elif func is Tensor.register_hook and hook_site(context, args[1]) in self._plan.repaired:
@@ -93,13 +102,28 @@ class CallMode(TorchFunctionMode):
             run = partial(learning, context, func, run)
         elif self._plan.shortcuts and context.recording.plain.get(func):
             run = partial(directly, context, run)
-        return self._call(func, run, args, kwargs)
+        result = self._call(func, run, args, kwargs)
+        is_new = context.native.recording and _torch.is_operator(func) and func not in extensions.operators
+        if is_new and extensions.makes_cpp_node(result):
+            extensions.operators.add(func)
+            context.recording.missed_function = True
+        return result
+
+    def _dtype_of(self, tensor: Tensor) -> torch.dtype:
+        context = self._context
+        for kernel in context.running_kernels() if context.native.recording else ():
+            kernel.typed.add(storage_address(context.standins.peek(tensor)))
+        source = context.standins.sources.get(id(tensor)) if self._sharded else None
+        return self._promotion.apparent((source and source.sharded_as) or context.standins.peek(tensor).dtype)
 
     def _take_note(self, func: Any, args: tuple[Any, ...]) -> None:
         context = self._context
         if context.native.recording:
             context.recording.outline.add(hash((getattr(func, "__name__", ""), _calling_line())))
-            context.note(opaque=func in _RAW_MEMORY, addresses=func in _ADDRESSES)
+            context.note(opaque=func in _RAW_MEMORY)
+            for kernel in context.running_kernels() if func in _ADDRESSES else ():
+                kernel.opaque = True
+                kernel.addressed.add(storage_address(context.standins.peek(args[0])))
             context.recording.needs_grad |= func in NEEDS_GRAD
             if self._plan.backward and not (context.recording.compiled or context.in_backward):
                 context.recording.compiled = any(map(_torch.is_compile_wrapper, context.locator.frames()))
@@ -109,27 +133,46 @@ class CallMode(TorchFunctionMode):
 
     def function(self, cls: Any, apply: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A custom ``Function`` is being applied."""
-        if self._context.in_native_kernel or cls is Bridge or _torch.inside_functorch():
+        if self._context.in_native_kernel or issubclass(cls, OwnFunction) or _torch.inside_functorch():
             return apply(*args, **kwargs)
         if cls is CheckpointFunction:
-            recomputes = self.recomputes()
-            self._context.reentered |= recomputes
-            return apply(*args) if recomputes else args[0](*args[2:])
+            if (instead := self.checkpoint(args[0], args[2:], {})) is None:
+                self._context.reentered = True
+                return apply(*args)
+            with instead:
+                return args[0](*args[2:])
         repairable = self._plan.repaired and cls is not _torch.ModuleHookFunction
         if repairable and self._context.locator.function_site(cls) in self._plan.repaired:
             apply = partial(forward_alone, cls)
-        with _torch.without_function_modes():
-            return self._call(cls, partial(run_kernel, self._context, cls, partial(_observed, apply)), args, kwargs)
+        return self._kernel(cls, apply, args, kwargs)
 
-    def recomputes(self) -> bool:
-        """Checkpoints are plain calls in most replays, so that cuts, draws and kernels inside them are met once."""
-        context = self._context
-        if not context.native.recording and self._plan.recomputed is None:
-            return False
-        site = context.locator.here("a checkpoint's recomputation")
-        if context.native.recording:
-            context.recording.checkpoints[site] = None
-        return self._plan.recomputed is not None and self._plan.recomputed(site)
+    def extension(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An extension's function is being called."""
+        if self._context.in_native_kernel or self._context.kernels or self._context.in_backward:
+            return function(*args, **kwargs)
+        return self._kernel(function, function, args, kwargs)
+
+    def _kernel(self, function: Any, apply: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        context, run = self._context, partial(run_kernel, self._context, function, partial(_observed, apply))
+        with _torch.without_function_modes():
+            if context.step.spares_unsampled:  # autograd would refuse a wide gradient for a narrow weight
+                standins = context.standins
+                args, kwargs = map_tensors(lambda t: standins.widened(standins.redirect(t)), (args, kwargs))
+            return self._call(function, run, args, kwargs)
+
+    def checkpoint(
+        self, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> AbstractContextManager[None] | None:
+        """What takes a checkpoint's place, if anything. Mostly a plain call, so that all inside it is met once."""
+        context, recomputed = self._context, self._plan.recomputed
+        if context.native.recording or recomputed is not None:
+            site = context.locator.here("a checkpoint's recomputation")
+            if context.native.recording:
+                context.recording.checkpoints[site] = None
+            if recomputed is not None and recomputed(site):
+                return None
+        blocks = context.blocks
+        return blocks.checkpoint(run, args, kwargs) if blocks and blocks.is_in_forward() else nullcontext()
 
     def _call(self, function: Any, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         redirect = self._gather if self._sharded and function is not GatherShards else self._context.standins.redirect
@@ -152,7 +195,10 @@ class CallMode(TorchFunctionMode):
 
     def _gather(self, tensor: Tensor) -> Tensor:
         standin = self._context.standins.redirect(tensor)
-        return GatherShards.apply(standin, len(tensor)) if _torch.is_sharded(tensor) else standin
+        if not _torch.is_sharded(tensor):
+            return standin
+        dtype = self._context.standins.sources[id(tensor)].sharded_as
+        return GatherShards.apply(standin.to(dtype or standin.dtype), len(tensor))  # type: ignore[no-any-return]
 
     def _set_data(self, tensor: Tensor, values: Tensor) -> None:
         if torch.nn.parameter.is_lazy(tensor):

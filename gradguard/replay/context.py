@@ -1,13 +1,17 @@
 """The state that the parts of one replay share."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import InitVar, dataclass, field, replace
-from typing import Any
+
+import torch
+from torch import Tensor
 
 from gradguard import _torch
 from gradguard.replay.attention.launch import Launch
+from gradguard.replay.blocks import Blocks, Moment
 from gradguard.replay.domains import Objections
+from gradguard.replay.extensions import Binding
 from gradguard.replay.formats import Imitation
 from gradguard.replay.headroom import Headroom
 from gradguard.replay.journal import Journal
@@ -18,6 +22,7 @@ from gradguard.replay.sites import Locator
 from gradguard.replay.sources import Source
 from gradguard.replay.standins import StandIns
 from gradguard.replay.tape import Cursor
+from gradguard.step.generators import GlobalGenerators
 from gradguard.step.peers import Peers
 from gradguard.step.step import See, Step
 
@@ -37,11 +42,14 @@ class Context:
     peers: Peers
     scale: float
     """The cotangent of the real backward pass."""
-    aliases: Sequence[tuple[dict[Any, Any], Any]]
-    """Where ``Function.apply`` has been bound to a name."""
+    aliases: Sequence[Binding]
+    """Where ``Function.apply`` or an extension's function has been bound to a name."""
     kernels: list[KernelCall] = field(default_factory=list)
     """The custom ``Function`` calls that are running, outermost first."""
     last_kernel: KernelCall | None = None
+    kernel_of_node: dict[int, KernelCall] = field(default_factory=dict)
+    hooks: ExitStack = field(default_factory=ExitStack)
+    """Removes ours when the replay ends. They tie nodes into cycles that the collector cannot see."""
     launch: Launch | None = None
     """The latest of a fused attention kernel, in a recording."""
     in_native_kernel: bool = False
@@ -60,7 +68,8 @@ class Context:
     def __post_init__(self, sources: Iterable[Source]) -> None:
         plan, self.journal, self.headroom = self.plan, Journal(), Headroom()
         self.propagator = Propagator(plan.shift, self.journal) if plan.propagated and plan.shift else None
-        self.standins = StandIns(sources, replace(plan, shift=self.propagator or plan.shift), self.headroom)
+        self.standins = StandIns(sources, replace(plan, shift=self.propagator or plan.shift), self.headroom, self.hooks)
+        self.blocks = Blocks(self._now, self._is_in_forward) if plan.lean else None
         self.devices, self.objections = self.step.start.devices, Objections()
         seed = plan.rounding_seed
         self.imitation = None if seed is None else Imitation(self.recording.formats, seed, finely=plan.round_finely)
@@ -74,6 +83,36 @@ class Context:
         finally:
             self.in_native_kernel = outer
 
+    def _is_in_forward(self) -> bool:
+        return torch.is_grad_enabled() and not (self.kernels or self.in_backward)
+
+    def _now(self) -> Moment:
+        position, generators, device = self.native.position(), GlobalGenerators(self.devices), self.step.device.type
+        autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+        @contextmanager
+        def again() -> Iterator[None]:
+            present = self.kernels, self.in_native_kernel, self.in_backward
+            self.kernels, self.in_native_kernel, self.in_backward = [], False, False
+            with _torch.unobserved():
+                generators.restore()
+            try:
+                with self.native.back_at(position), torch.autocast(device, *autocast, cache_enabled=False):
+                    yield
+            finally:
+                self.kernels, self.in_native_kernel, self.in_backward = present
+
+        return again
+
+    def expose(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """These may be written through their addresses. Returns those that are older than the replay."""
+        if not (old := [tensor for tensor in tensors if self.journal.is_old(tensor)]):
+            return []
+        node = _torch.running_node()
+        outside = _torch.node_number(node) if node else self.locator.here("").module
+        self.journal.expose(old, self.kernels[0] if self.kernels else outside)
+        return old
+
     @property
     def scope(self) -> Hashable:
         """Keeps the tape aligned when a kernel or a backward node runs in one replay and not in another."""
@@ -82,14 +121,17 @@ class Context:
         node = _torch.running_node() if self.in_backward else None
         return None if node is None else node.name()
 
-    def note(
-        self, *, opaque: bool = False, addresses: bool = False, branches: bool = False, communicates: bool = False
-    ) -> None:
+    def running_kernels(self) -> list[KernelCall]:
+        """In a recording, those whose forward or backward is running."""
+        node = _torch.running_node() if self.in_backward else None
+        behind = self.kernel_of_node.get(_torch.node_number(node)) if node else None
+        return self.kernels if behind is None else [behind, *self.kernels]
+
+    def note(self, *, opaque: bool = False, branches: bool = False, communicates: bool = False) -> None:
         if self.native.recording:
             self.recording.communicates |= communicates
             for kernel in self.kernels:
                 kernel.opaque |= opaque
-                kernel.reads_addresses |= addresses
                 kernel.branches += branches
                 self.recording.kernel_branches = max(self.recording.kernel_branches, kernel.branches)
                 kernel.communicates |= communicates

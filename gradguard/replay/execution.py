@@ -10,6 +10,7 @@ from gradguard import _torch
 from gradguard.replay.attention.routing import intercepting_inner_attention
 from gradguard.replay.calls import CallMode
 from gradguard.replay.context import Context
+from gradguard.replay.extensions import intercepting_bindings
 from gradguard.replay.operators import OperatorMode
 from gradguard.replay.sites import MODULE_HOOK
 from gradguard.replay.standins import name_of
@@ -44,7 +45,11 @@ def execute_watched(context: Context) -> Tensor:
         if plan.grad and not (plan.backward or plan.keep_graph):
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_kept))
         stack.enter_context(_torch.intercepting_functions(calls.function, context.aliases))
-        stack.enter_context(_torch.intercepting_checkpoints(calls.recomputes))
+        stack.enter_context(_torch.intercepting_checkpoints(calls.checkpoint))
+        stack.enter_context(intercepting_bindings(calls.extension, context.aliases))
+        if context.blocks is not None:
+            root = context.locator.modules[""] if plan.modules_are_blocks else None
+            stack.enter_context(context.blocks.watching(root))
         stack.enter_context(intercepting_inner_attention(context))
         if context.propagator is not None:
             stack.enter_context(context.propagator)
@@ -67,6 +72,8 @@ def _backward(context: Context, calls: CallMode, loss: Tensor) -> None:
         return
     context.objections.raise_any()  # a backward kernel gets the indices as they were saved
     with _torch.unobserved():
+        if context.blocks is not None and context.native.recording:
+            context.recording.tape.settle()  # a block that runs again reads it
         cotangent = torch.full_like(loss, context.scale * context.plan.cotangent)
         if context.plan.observer is not None:
             context.plan.observer.before_backward(loss)

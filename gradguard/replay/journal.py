@@ -1,6 +1,6 @@
 """Undo a replay's writes to memory that existed before it, at a cost that follows what was written."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.step.reach import tensors_within
-from gradguard.step.snapshot import TensorState
+from gradguard.step.reach import COPY_BUDGET, tensors_within
+from gradguard.step.snapshot import TensorState, changed_among
 from gradguard.tensors import is_plain, storage_address
 
 UNSEEN = "unseen"
@@ -25,6 +25,26 @@ class Journal:
         """Addresses of the storages made in this replay."""
         self.written: list[Tensor] = []
         self._undo: list[Callable[[], object]] = []
+        self._exposed: dict[Hashable, TensorState] = {}
+        self._launcher: Hashable = None
+
+    def is_old(self, tensor: Tensor) -> bool:
+        return is_plain(tensor) and storage_address(tensor) not in self.fresh
+
+    def expose(self, tensors: Iterable[Tensor], launcher: Hashable) -> None:
+        """A write through an address shows only afterwards. Once another ``launcher`` is at work, idle copies go."""
+        if launcher != self._launcher and sum(state.data.nbytes for state in self._exposed.values()) > COPY_BUDGET:
+            self._drop_idle_copies()
+        self._launcher = launcher
+        for tensor in tensors:
+            if (key := (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride())) not in self._exposed:
+                self._exposed[key] = TensorState(tensor, copy=True)
+                self._undo.append(self._exposed[key].restore)
+
+    def _drop_idle_copies(self) -> None:
+        states, self._exposed = list(self._exposed.values()), {}
+        for state in set(states).difference(changed_among(states)):
+            state.values = None
 
     def before_write(self, target: Tensor, operator: str = "", args: tuple[Any, ...] = ()) -> None:
         if not is_plain(target):
@@ -51,6 +71,7 @@ class Journal:
             self._undo.append(TensorState(target, copy=False).restore)
 
     def undo(self) -> None:
+        self._drop_idle_copies()
         while self._undo:
             self._undo.pop()()
 

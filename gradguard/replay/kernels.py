@@ -1,17 +1,20 @@
-"""Run a custom ``Function`` or fused attention: in the replay's dtype if it can, and otherwise in its own."""
+"""Run a custom ``Function``, an extension or fused attention: in the replay's dtype if it can, or in its own."""
 
 import inspect
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from gradguard import _torch
 from gradguard.errors import is_out_of_memory
 from gradguard.replay.context import Context
-from gradguard.replay.native_kernels import NativeKernel
+from gradguard.replay.lean_kernels import run_leanly, run_propagated
+from gradguard.replay.native_kernels import run_natively
 from gradguard.replay.plan import Run
 from gradguard.replay.recording import KernelCall
 from gradguard.replay.shards import GatherShards
+from gradguard.replay.sites import is_custom, is_extension
 from gradguard.step.generators import GlobalGenerators
 from gradguard.tensors import EPSILON, tensors_in, widening
 
@@ -48,31 +51,65 @@ def run_kernel(context: Context, function: Any, run: Run, /, *args: Any, **kwarg
     if context.native.recording and kernel.autocast and (cast := _cast_by_custom_fwd(function)):
         kernel.dtypes = [cast if dtype in EPSILON and dtype.is_floating_point else dtype for dtype in kernel.dtypes]
     ours = function in (_torch.ModuleHookFunction, GatherShards) or kernel.communicates
-    can_run_natively = not ours and any(dtype in widening(context.plan.dtype) for dtype in kernel.dtypes)
+    kernel.is_users = not ours and (is_custom(function) or is_extension(function))
     context.kernels.append(kernel)
     try:
-        if can_run_natively and (kernel.opaque or context.plan.native_kernels):
-            return NativeKernel(context, kernel, run, (args, kwargs))()
-        try:
-            return run(*args, **kwargs)
-        except Exception as error:
-            if not can_run_natively or is_out_of_memory(error):
-                raise
-        kernel.opaque = True
-        return NativeKernel(context, kernel, run, (args, kwargs))()
+        exposed = _expose_bystanders(context, args, kwargs) if kernel.is_users else []
+        result = run(*args, **kwargs) if ours else _run_in_some_dtype(context, kernel, run, (args, kwargs))
+        if kernel.is_users and context.plan.backward and not context.in_backward:
+            _follow_backward(context, kernel, result, exposed)
+        return result
     finally:
         context.last_kernel = context.kernels.pop()
 
 
+def _run_in_some_dtype(context: Context, kernel: KernelCall, run: Run, arguments: Any) -> Any:
+    plan, (args, kwargs) = context.plan, arguments
+    is_narrower = any(dtype in widening(plan.dtype) for dtype in kernel.dtypes)
+    frugal = run_propagated if plan.propagated else run_leanly if plan.lean and plan.dtype else None
+    can_run_apart = is_narrower or (frugal is not None and any(dtype in EPSILON for dtype in kernel.dtypes))
+    if not (can_run_apart and (kernel.opaque or plan.native_kernels)):
+        try:
+            return plan.watch.forward(kernel, run, arguments) if kernel.is_users else run(*args, **kwargs)
+        except Exception as error:
+            if not is_narrower or is_out_of_memory(error):
+                raise
+        kernel.opaque = True
+    return (frugal or run_natively)(context, kernel, run, arguments)
+
+
+def _expose_bystanders(context: Context, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """An extension takes addresses unseen. It may write to the buffers that it gets, and to what hangs on a weight."""
+    with _torch.unobserved():
+        operands = tensors_in((args, kwargs))
+        buffers = [tensor for tensor in operands if not (tensor.requires_grad or isinstance(tensor, nn.Parameter))]
+        return context.expose([*buffers, *tensors_in([vars(tensor) for tensor in operands])])
+
+
+def _follow_backward(context: Context, kernel: KernelCall, result: Any, exposed: list[Tensor]) -> None:
+    def expose(cotangents: Any) -> None:
+        with _torch.unobserved():
+            context.expose(exposed)
+
+    with _torch.unobserved():
+        node = next((tensor.grad_fn for tensor in tensors_in(result) if tensor.grad_fn is not None), None)
+    if node is not None and context.native.recording:
+        context.kernel_of_node[_torch.node_number(node)] = kernel
+    if node is not None and exposed:
+        context.hooks.enter_context(node.register_prehook(expose))
+
+
 def _native_call(context: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
     name = function.__name__
-    context.recording.has_kernels = True
 
     def describe() -> KernelCall:
         tensors = tensors_in((args, kwargs))
         device = tensors[0].device.type if tensors else "cpu"
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         with _torch.unobserved():
-            return KernelCall(name, [t.dtype for t in tensors], autocast, GlobalGenerators(context.devices))
+            kernel = KernelCall(name, [t.dtype for t in tensors], autocast, GlobalGenerators(context.devices))
+        kernel.function, kernel.opaque = function, is_extension(function)
+        context.recording.kernels.append(kernel)
+        return kernel
 
     return context.native.hold(("kernel", context.in_backward, name), describe)  # type: ignore[no-any-return]

@@ -30,8 +30,8 @@ class OperatorMode(_torch.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         traits, propagator = traits_of(func), self._context.propagator
-        if propagator is not None and not traits.is_view and _torch.bypassed_function_modes():
-            propagator.give_up()  # an extension is at work, and may read memory unseen
+        if (propagator is not None or self._cursor.recording) and not traits.is_view:
+            self._look_for_extension()
         if self._cursor.recording:
             self._context.recording.attended += traits.needs_attention or "dtype" in (kwargs or ())
         with _torch.without_function_modes():
@@ -42,6 +42,16 @@ class OperatorMode(_torch.DispatchMode):
             if traits.collective:
                 return self._communicate(func, args, kwargs or {})
             return self._compute(func, traits, self._confine(traits, args) if traits.asserts else args, kwargs or {})
+
+    def _look_for_extension(self) -> None:
+        """One may read memory unseen."""
+        context = self._context
+        if context.in_native_kernel or not _torch.bypassed_function_modes():
+            return
+        if context.propagator is not None:
+            context.propagator.give_up()
+        elif not (context.kernels or context.in_backward) and (code := context.locator.users_code()):
+            context.recording.names_near_extensions.update(code.co_names)
 
     def _confine(self, traits: Traits, args: tuple[Any, ...]) -> tuple[Any, ...]:
         context = self._context
@@ -102,6 +112,9 @@ class OperatorMode(_torch.DispatchMode):
             context.headroom.spend(out)
             if self._cursor.recording and out.dtype in EPSILON and not out.is_nested:
                 context.recording.formats.note(traits.name, out)
+                context.recording.entries += 0 if context.in_backward else out.numel()
+                for kernel in context.kernels:
+                    kernel.made.add(out.dtype)
         if self._cursor.recording:
             context.recording.count(traits.name, args, result)
         return result
@@ -159,6 +172,8 @@ class OperatorMode(_torch.DispatchMode):
 
     def _run(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = self._context
+        if traits.foreign:  # its schema may keep quiet about a write
+            context.expose(t for t in tensors_in((args, kwargs)) if not isinstance(t, torch.nn.Parameter))
         if context.in_native_kernel:
             return func(*args, **kwargs)
         rule = traits.rule

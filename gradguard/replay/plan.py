@@ -1,7 +1,7 @@
 """How one replay is to run."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +10,11 @@ from torch import Tensor
 from gradguard.report import Site
 
 Run = Callable[..., Any]
+
+
+def discard(gradient: Tensor) -> Tensor:
+    """The fold for a backward pass whose gradients are of no interest."""
+    return torch.zeros((), device="cpu")
 
 
 class Shift(Protocol):
@@ -33,6 +38,25 @@ class Observer:
         pass
 
 
+class KernelWatch:
+    """Sees the user's kernels, each as a ``KernelCall`` or its ``Launcher``. This one does nothing."""
+
+    def forward(self, kernel: Any, run: Run, arguments: Any) -> Any:
+        """It is about to run in the replay's own dtype."""
+        return run(*arguments[0], **arguments[1])
+
+    def after_backward(
+        self, launcher: Any, cotangents: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
+    ) -> None:
+        """Of an opaque one, in a lean replay."""
+
+    def differences(
+        self, launcher: Any, known: Sequence[Tensor | None], outputs: Sequence[Tensor]
+    ) -> Sequence[Tensor | None] | None:
+        """What to propagate from the outputs of a noisy one, if anything."""
+        return None
+
+
 @dataclass(frozen=True)
 class Plan:
     dtype: torch.dtype | None = None
@@ -46,6 +70,10 @@ class Plan:
     """A factor on the real step's."""
     wanted: Collection[str] | None = None
     """The parameters whose gradients the backward pass computes. None means all that are sampled."""
+    fold: Callable[[Tensor], Tensor] | None = None
+    """Makes the replay lean: only this is kept of each gradient, checkpoints stay on, and no wide weight lasts."""
+    modules_are_blocks: bool = False
+    """A lean replay computes modules again too."""
     keep_graph: bool = False
     """Keep saved tensors, for steps that call autograd themselves."""
     resident: bool = True
@@ -68,3 +96,8 @@ class Plan:
     free_in_kernels: bool = False
     """Hold no branch inside a custom ``Function``."""
     observer: Observer | None = None
+    watch: KernelWatch = field(default_factory=KernelWatch)
+
+    @property
+    def lean(self) -> bool:
+        return self.fold is not None

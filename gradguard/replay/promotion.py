@@ -11,7 +11,7 @@ from gradguard import _torch
 from gradguard.errors import is_out_of_memory
 from gradguard.replay.context import Context
 from gradguard.replay.cuts import writes_first_argument
-from gradguard.replay.native_kernels import NativeKernel
+from gradguard.replay.native_kernels import run_natively
 from gradguard.replay.plan import Run
 from gradguard.replay.recording import KernelCall
 from gradguard.step.generators import GlobalGenerators
@@ -73,7 +73,7 @@ class Promotion:
         with _torch.unobserved():
             kernel = KernelCall(func.__name__, dtypes, None, GlobalGenerators(self._context.devices, host=False))
         kernel.takes_float32 = False  # that has been tried
-        return NativeKernel(self._context, kernel, func, (args, kwargs))()
+        return run_natively(self._context, kernel, func, (args, kwargs))
 
     def _is_idle_cast(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """A float32 step casts to float32 for nothing. In a wider replay that would copy the tensor."""

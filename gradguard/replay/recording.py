@@ -12,6 +12,7 @@ from gradguard.replay.standins import name_of
 from gradguard.replay.tape import Tape
 from gradguard.report import Site
 from gradguard.step.generators import GlobalGenerators
+from gradguard.tensors import EPSILON
 
 CONVOLUTION_WEIGHT = 10
 """Float64 has fast matrix products, and no fast convolution."""
@@ -19,21 +20,38 @@ DISPATCH, FEW_OPERATORS = 1_000_000, 200
 """Propagating one operator takes the interpreter about as long as this many multiplications take in float64."""
 
 
-@dataclass
+@dataclass(eq=False)
 class KernelCall:
-    """One call of a custom ``Function`` or of fused attention, as the real step made it."""
+    """One call of a custom ``Function``, an extension or fused attention, as the real step made it."""
 
     name: str
     dtypes: list[torch.dtype]
     autocast: torch.dtype | None
     generators: GlobalGenerators
+    function: Any = None
+    is_users: bool = False
+    """Not PyTorch's or ours, and on one rank alone."""
     opaque: bool = False
     """It computes outside PyTorch's own operators, where a wider dtype may be misread."""
-    reads_addresses: bool = False
-    """It takes raw pointers, which say nothing of a dtype, so no other one is tried."""
+    addressed: set[int] = field(default_factory=set)
+    typed: set[int] = field(default_factory=set)
+    """The storages whose address it takes, and those whose dtype it asks for."""
+    made: set[torch.dtype] = field(default_factory=set)
     takes_float32: bool | None = None
+    is_noisy: bool = False
+    """A lean replay has found that rounding swamps a difference of its outputs."""
     branches: int = 0
     communicates: bool = False
+
+    @property
+    def is_typed(self) -> bool:
+        """A bare address says nothing of a dtype, so a kernel that takes one is tried in no other."""
+        return self.addressed <= self.typed
+
+    @property
+    def epsilon(self) -> float:
+        """Under autocast it may work in a coarser dtype than that of its arguments."""
+        return max((EPSILON[dtype] for dtype in (*self.dtypes, *self.made) if dtype in EPSILON), default=0.0)
 
 
 @dataclass
@@ -68,6 +86,7 @@ def parameters_behind(origins: Iterable[Any]) -> set[str]:
 class Recording:
     tape: Tape = field(default_factory=Tape)
     has_backward: bool = False
+    lean: bool = False
     loss: float = 0.0
     loss_epsilon: float = 1.0
     formats: Formats = field(default_factory=Formats)
@@ -80,6 +99,8 @@ class Recording:
     """For each function, whether it ran none of those."""
     multiplications: int = 0
     """In matrix products, with those of convolutions weighted."""
+    entries: int = 0
+    """In the results of all operators of the forward pass."""
     cuts: dict[Site, CutSource] = field(default_factory=dict)
     checkpoints: dict[Site, None] = field(default_factory=dict)
     written: list[Tensor] = field(default_factory=list)
@@ -90,11 +111,15 @@ class Recording:
     """The parameters that some call takes."""
     needs_grad: bool = False
     communicates: bool = False
-    has_kernels: bool = False
+    kernels: list[KernelCall] = field(default_factory=list)
+    take_float32: set[Hashable] = field(default_factory=set)
+    """The kinds of kernel call that have been found to."""
     kernel_branches: int = 0
     """The most branches that one kernel takes."""
     missed_function: bool = False
-    """A custom ``Function`` ran without being intercepted."""
+    """A custom ``Function`` or an extension ran without being intercepted."""
+    names_near_extensions: set[str] = field(default_factory=set)
+    """The names in the code that called an extension."""
     may_assert: bool = False
     """A shift could trip a device-side assert."""
     compiled: bool = False

@@ -1,14 +1,12 @@
 """Run a step again, as often as needed, from the state that the real one started in."""
 
 import random
-import sys
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import inf, nan
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +18,8 @@ from gradguard.replay.context import Context, running
 from gradguard.replay.cuts import drop_written_aliases
 from gradguard.replay.device_memory import free_the_last_replay, refusing_cuda_graphs, sparing
 from gradguard.replay.execution import execute_compiled, execute_watched, prepare
-from gradguard.replay.plan import Plan
+from gradguard.replay.extensions import Binding, bindings_in
+from gradguard.replay.plan import Plan, discard
 from gradguard.replay.recording import Recording
 from gradguard.replay.signals import Interrupted, deferring_signals
 from gradguard.replay.sites import Locator
@@ -66,10 +65,11 @@ class Replay:
         self.progress = Progress("a check")
         self.peers: Peers = step.peers
         self.locator = Locator({name: rewinder.view.see(module) for name, module in step.start.root.named_modules()})
-        self.sources = sources_of(step, rewinder)
+        self.sources = sources_of(step, rewinder, self._wanted)
+        self.is_sharded = any(_torch.is_sharded(source.tensor) for source in self.sources)
         self.recording = Recording()
         self.keep_graph = False
-        self._aliases: list[tuple[dict[Any, Any], Any]] | None = None
+        self._aliases: list[Binding] | None = None
         self._with_backward: Outcome | None = None
         self.loss_noise: dict[torch.dtype | None, float] = {}
         """The rounding of the loss in each reference dtype, where it has been measured."""
@@ -101,12 +101,18 @@ class Replay:
         self._with_backward = self._with_backward or self.record(Plan(backward=True))
         return self._with_backward
 
+    def record_leanly(self) -> None:
+        """The same in the real step's memory, and without its gradients. Only lean replays can rely on it."""
+        if not self.recording.has_backward:
+            self.record(Plan(backward=True, fold=discard, modules_are_blocks=self.is_sharded))
+
     def _record(self, plan: Plan) -> Outcome:
-        recording = Recording(has_backward=plan.backward)
+        recording = Recording(has_backward=plan.backward, lean=plan.lean, take_float32=self.recording.take_float32)
         outcome = self._attempt(plan, recording, Cursor(Tape(), recording=True), execute_watched)
-        if self._aliases is None and self.peers.any(recording.missed_function):
-            self._aliases = _bound_applies(self.step.start.reach.objects.values())
-            return self._record(plan)
+        if self._aliases is None and self.peers.any(recording.missed_function or bool(recording.names_near_extensions)):
+            self._aliases = bindings_in(self.step.start.reach.objects.values(), recording.names_near_extensions)
+            if self.peers.any(recording.missed_function or bool(self._aliases)):
+                return self._record(plan)
         recording.tape.settle()
         recording.loss, self.recording = outcome.loss, recording
         self.sources += written_buffers(self.written_by_step(), self.sources)
@@ -189,6 +195,7 @@ class Replay:
             raise ReplayError(error) from None
         finally:
             running.pop()
+            context.hooks.close()
             standins.uninstall()
             self.locator.floor = None
             if native.recording:
@@ -228,10 +235,3 @@ def _autocast_off(devices: Iterable[torch.device]) -> Iterator[None]:
     finally:
         for kind in enabled:
             torch.set_autocast_enabled(kind, True)
-
-
-def _bound_applies(containers: Iterable[Any]) -> list[tuple[dict[Any, Any], Any]]:
-    """Every ``op = MyFunction.apply`` among the globals of all modules and in the step's own state."""
-    scopes: list[Any] = [*(getattr(module, "__dict__", None) for module in list(sys.modules.values())), *containers]
-    items = ((scope, *item) for scope in scopes if type(scope) is dict for item in list(dict.items(scope)))
-    return [(scope, key) for scope, key, value in items if _torch.is_bound_apply(value)]

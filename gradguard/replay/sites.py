@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from gradguard import _torch
+from gradguard.replay import extensions
 from gradguard.report import Site
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -63,6 +64,10 @@ def is_custom(function: Any) -> bool:
     return isinstance(function, type) and issubclass(function, torch.autograd.Function)
 
 
+def is_extension(function: Any) -> bool:
+    return function in extensions.operators or extensions.is_binding(function)
+
+
 class Locator:
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self.modules = modules
@@ -90,15 +95,22 @@ class Locator:
                 break
         return Site(module or "", operation, location or "unknown")
 
-    def function_site(self, function: type) -> Site:
-        """A custom ``Function`` is placed at its backward, and a module's backward hook at the hook."""
+    def users_code(self) -> CodeType | None:
+        """The code that has called the running operator, if it is the user's."""
+        codes = (frame.f_code for frame in self.frames() if not frame.f_code.co_filename.startswith(_OURS))
+        return code if (code := next(codes, None)) and is_users(code.co_filename) else None
+
+    def function_site(self, function: Any) -> Site:
+        """A custom ``Function`` is placed at its backward, an extension at its call, and a module's hook at itself."""
+        if is_extension(function):
+            return self.here(f"the C++ backward of {function.__name__}")
         site = self.here(f"{function.__name__}.backward")
         if function is _torch.ModuleHookFunction:
             hooks = [
                 hook for group in _torch.module_backward_hooks(self.modules[site.module]) for hook in group.values()
             ]
             return Site(site.module, MODULE_HOOK, definition(hooks[0]) if hooks else site.location)
-        location = definition(function.backward)  # type: ignore[attr-defined]
+        location = definition(function.backward)
         return Site(site.module, site.operation, location if is_users(location) else site.location)
 
     def cut(self, operation: str) -> tuple[Site, bool]:

@@ -1,8 +1,9 @@
 """Which tensors get stand-ins."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from gradguard import _torch
@@ -22,15 +23,19 @@ class Source:
     requires_grad: bool
     written: bool = False
     """The step itself writes to it, so its stand-in must last for the whole replay."""
+    stays_narrow: bool = False
+    sharded_as: torch.dtype | None = None
+    """The dtype in which FSDP gathers it."""
 
 
-def sources_of(step: Step, rewinder: Rewinder) -> list[Source]:
+def sources_of(step: Step, rewinder: Rewinder, sampled: Collection[str]) -> list[Source]:
     """The parameters, the batch, sharded weights, and whatever else requires a gradient."""
     sources = {}
     for name, parameter in step.parameters.items():
         earlier = rewinder.earlier_values.get(id(parameter))
         values = step.local(name) if earlier is None else earlier
         sources[id(parameter)] = Source(parameter, name, values, rewinder.required_grad(parameter), earlier is not None)
+        sources[id(parameter)].stays_narrow = step.spares_unsampled and name not in sampled
     inputs = {id(tensor) for tensor in step.start.inputs}
     for tensor in step.start.reach.tensors:
         if id(tensor) in sources or tensor.dtype not in EPSILON:
@@ -45,6 +50,9 @@ def sources_of(step: Step, rewinder: Rewinder) -> list[Source]:
         sources.setdefault(
             id(state.tensor), Source(state.tensor, None, rewinder.earlier_values[id(state.tensor)], False, True)
         )
+    for key, dtype in _torch.gathered_dtypes(step.start.root).items():
+        if key in sources:
+            sources[key].sharded_as = dtype
     return list(sources.values())
 
 

@@ -1,9 +1,12 @@
 """Copies that take the place of parameters and batch tensors, so that the real ones are never moved."""
 
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gradguard import _torch
@@ -13,15 +16,36 @@ from gradguard.replay.sources import Source
 from gradguard.tensors import storage_address, widening
 
 CACHE_BYTES = 32 << 20
-"""How many bytes of stand-ins built on demand are kept for reuse within one replay."""
+"""How many bytes of stand-ins that have been built twice are kept for reuse within one replay."""
+
+
+class OwnFunction(torch.autograd.Function):
+    """Not the user's, so no replay intercepts it."""
+
+
+class _Widen(OwnFunction):
+    """A wide copy of a weight for one use. Its gradient goes to ``take``, and not through the narrow dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, dtype: torch.dtype, take: Callable[[Tensor], None]) -> Tensor:
+        ctx.take = take
+        ctx.set_materialize_grads(False)
+        return weight.to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:
+        ctx.take(gradient)
+        return None, None, None
 
 
 class StandIns:
-    def __init__(self, sources: Iterable[Source], plan: Plan, headroom: Headroom) -> None:
+    def __init__(self, sources: Iterable[Source], plan: Plan, headroom: Headroom, hooks: ExitStack) -> None:
         self.sources = {id(source.tensor): source for source in sources}
         self._plan, self._wider, self._headroom = plan, widening(plan.dtype), headroom
+        self._hooks, self._folded = hooks, dict[str | None, Tensor]()
         self._kept: dict[int, Tensor] = {}
         self._cached: dict[int, Tensor] = {}
+        self._built: set[int] = set()
         self._cached_bytes = 0
         self._installed: list[tuple[Any, str, Tensor]] = []
         self.by_storage: dict[int, Source] = {}
@@ -53,10 +77,32 @@ class StandIns:
 
     @cached_property
     def _real_addresses(self) -> set[int]:
-        return {storage_address(source.values) for source in self.sources.values() if source.name} - {0}
+        return {storage_address(s.values) for s in self.sources.values() if s.name and not s.stays_narrow} - {0}
 
     def redirect(self, tensor: Tensor) -> Tensor:
-        return self.leaf(tensor) if id(tensor) in self.sources else tensor
+        standin = self.leaf(tensor) if id(tensor) in self.sources else tensor
+        return self.widened(standin) if self._plan.lean else standin
+
+    def widened(self, standin: Tensor) -> Tensor:
+        """A wide copy, if this is a stand-in that was left narrow."""
+        if (source := source_of(standin)) is None:
+            return standin
+        with _torch.unobserved():
+            if standin.dtype not in self._wider:
+                return standin
+            wide: Tensor = _Widen.apply(standin, self._wider[standin.dtype], partial(self._fold, source.name))
+        vars(wide).update(vars(standin))
+        return wide
+
+    def _fold(self, name: str | None, gradient: Tensor | None) -> None:
+        if gradient is not None and self._plan.fold is not None and name in (self._plan.wanted or ()):
+            with _torch.unobserved():
+                self._folded[name] = self._plan.fold(gradient) + self._folded.get(name, 0)
+
+    def _fold_grad(self, leaf: Tensor) -> None:
+        with _torch.unobserved():
+            self._fold(name_of(leaf), leaf.grad)
+            leaf.grad = None
 
     def leaf(self, tensor: Tensor) -> Tensor:
         key = id(tensor)
@@ -70,8 +116,9 @@ class StandIns:
             standin = self._build(source)
             if self._plan.resident or source.written or source.name is None:
                 self._keep(source, standin)
-            else:
+            elif key in self._built:  # most are used once
                 self._cache(key, standin)
+        self._built.add(key)
         return standin
 
     def unshifted(self, standin: Tensor) -> Tensor | None:
@@ -101,13 +148,15 @@ class StandIns:
             if (source := self.sources.get(id(parameter))) is not None:
                 with _torch.unobserved():
                     values = _torch.local_part(parameter).detach()
-                    self.sources[id(parameter)] = Source(parameter, source.name, values, source.requires_grad, True)
+                    self.sources[id(parameter)] = replace(source, values=values, written=True)
                     standin = self.leaf(parameter)
                     standin.data = self._values(self.sources[id(parameter)])
                     self._keep(source, standin)
 
     def gradients(self, names: Iterable[str]) -> dict[str, Tensor | None]:
-        found = {self.sources[key].name: standin.grad for key, standin in self._kept.items()}
+        for standin in self.leaves() if self._plan.lean else ():
+            self._fold_grad(standin)  # a backward may have written it directly
+        found = {self.sources[key].name: standin.grad for key, standin in self._kept.items()} | self._folded
         return {name: found.get(name) for name in names}
 
     def leaves(self) -> list[Tensor]:
@@ -117,6 +166,8 @@ class StandIns:
         shift = self._plan.shift
         moves = shift is not None and source.name is not None and shift.moves(source.name)
         dtype = self._wider.get(source.values.dtype, source.values.dtype)
+        if source.name is not None and (self._plan.lean or source.stays_narrow) and not (source.written or moves):
+            dtype = source.values.dtype
         if moves or source.written or dtype != source.values.dtype:
             self._headroom.spend(source.values, dtype.itemsize // source.values.element_size())
         values = source.values.to(dtype, copy=moves or source.written).data
@@ -134,6 +185,8 @@ class StandIns:
             if not _torch.is_sharded(source.tensor):
                 vars(standin).update(vars(source.tensor))
             standin._gradguard_source = source  # type: ignore[attr-defined]
+            if self._plan.lean and source.requires_grad:
+                self._hooks.enter_context(standin.register_post_accumulate_grad_hook(self._fold_grad))
         return standin
 
     def _keep(self, source: Source, standin: Tensor) -> None:
@@ -151,6 +204,11 @@ class StandIns:
 def source_of(standin: Tensor) -> Source | None:
     """None unless this is a parameter's stand-in."""
     return getattr(standin, "_gradguard_source", None)
+
+
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    """What the user has hung on it."""
+    return {name: value for name, value in vars(tensor).items() if name != "_gradguard_source"}
 
 
 def name_of(leaf: Tensor) -> str | None:

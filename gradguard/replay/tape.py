@@ -1,7 +1,8 @@
 """Values that one replay records and later replays read back."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -34,6 +35,18 @@ class Cursor:
     def __init__(self, tape: Tape, *, recording: bool) -> None:
         self.recording, self._entries = recording, tape.entries
         self._turns: dict[Hashable, int] = {}
+
+    def position(self) -> dict[Hashable, int]:
+        return {key: len(row) for key, row in self._entries.items()} if self.recording else dict(self._turns)
+
+    @contextmanager
+    def back_at(self, position: dict[Hashable, int]) -> Iterator[None]:
+        """Read again from there, also while recording."""
+        present, (self.recording, self._turns) = (self.recording, self._turns), (False, dict(position))
+        try:
+            yield
+        finally:
+            self.recording, self._turns = present
 
     def put(self, key: Hashable, value: Any) -> None:
         self._entries[key].append(value)

@@ -104,6 +104,8 @@ class Rewinder:
         way_back.callback(_set_flags, [(leaf, leaf.requires_grad, leaf.grad) for leaf in leaves.values()])
         for state in self._then:
             way_back.callback(TensorState(state.tensor, copy=state.values is not None).restore)
+        at_rest = [s for s in set(states).difference(changed) if s.values is not None and id(s.tensor) not in theirs]
+        way_back.callback(_undo_unseen_writes, at_rest)
         way_back.callback(GlobalGenerators(start.devices).restore)
         way_back.callback(self.view.return_to_present)
 
@@ -135,6 +137,11 @@ class Rewinder:
         return key is not None
 
 
+def _undo_unseen_writes(states: list[TensorState]) -> None:
+    for state in changed_among(states):
+        state.restore()
+
+
 def _set_flags(flags: Iterable[tuple[Tensor, bool, Tensor | None]]) -> None:
     for leaf, requires_grad, grad in flags:
         if leaf.requires_grad != requires_grad:
@@ -153,6 +160,8 @@ class Step:
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     """The context, such as autocast, that the real step ran in."""
     peers: Peers = field(default_factory=Peers)
+    spares_unsampled: bool = False
+    """Parameters that are not sampled get no wide stand-in."""
     may_compile: bool = False
     """True where no training graph exists that a compilation could disturb."""
 

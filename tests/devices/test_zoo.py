@@ -11,6 +11,7 @@ from tests.zoo.healthy import HEALTHY
 
 def wherever_it_trains(cases):
     pairs = [(case, p) for case in cases for p in PRECISIONS if "16" not in p or case.name not in FLOAT32_ONLY]
+    pairs = [(case, p) for case, p in pairs if (case.name, p) != ("complex_filter", "16-mixed")]  # no scaler takes it
     return pytest.mark.parametrize(("case", "precision"), pairs, ids=lambda value: getattr(value, "name", value))
 
 

@@ -31,10 +31,6 @@ def unsupported(trainer: Any, module: Any) -> str | None:
             "tensor parallelism and hybrid sharding are not supported yet. "
             "Run a few steps with fully_shard alone to check this model."
         )
-    if any(_torch.casts_when_sharded(part) for part in module.modules()):
-        return (
-            "a MixedPrecisionPolicy with param_dtype is not supported yet. Use the Trainer's precision option instead."
-        )
     return None
 
 

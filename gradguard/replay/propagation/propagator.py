@@ -4,7 +4,8 @@ Subtracting two float32 losses leaves mostly rounding. A difference that is kept
 digits, so no product has to run in float64. The propagator sits below the other modes, which hold branches and draws.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from math import nan
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -34,7 +35,7 @@ class Propagator(_torch.DispatchMode):
         super().__init__()
         self._shift, self._journal = shift, journal
         self._differences: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
-        self._gave_up = False
+        self._gave_up = self._paused = False
 
     def moves(self, name: str) -> bool:
         return self._shift.moves(name)
@@ -58,8 +59,37 @@ class Propagator(_torch.DispatchMode):
     def give_up(self) -> None:
         self._gave_up = True
 
+    def has_difference(self, tensor: Tensor) -> bool:
+        with _torch.unobserved():
+            return self._lookup(tensor) is not None
+
+    def differences_of(self, tensors: Iterable[Tensor]) -> list[Tensor | None] | None:
+        """``GAIN`` times as large as they are. None if one is not known."""
+        known = [self._lookup(tensor) for tensor in tensors]
+        return None if self._gave_up or any(difference is _LOST for difference in known) else known
+
+    def give(self, tensors: Sequence[Tensor], differences: Sequence[Tensor | None]) -> None:
+        """None stands for one that is not known."""
+        for tensor, difference in zip(tensors, differences, strict=True):
+            if difference is not None and tensor.dtype in PROPAGATED:
+                self._attach(tensor, difference)
+            elif tensor.is_floating_point() or tensor.is_complex():
+                self._lose([tensor])
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a kernel that runs on copies, and so should meet no difference."""
+        outer, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = outer
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         traits, kwargs = traits_of(func), kwargs or {}
+        if self._paused:
+            self._gave_up |= any(self._lookup(tensor) is not None for tensor in tensors_in((args, kwargs)))
+            return func(*args, **kwargs)
         if traits.is_view:
             return self._view(func, args, kwargs)
         if not traits.touches_values:

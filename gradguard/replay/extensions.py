@@ -1,0 +1,57 @@
+"""Extensions with a backward in C++. No mode sees their Python bindings, so those are replaced during a replay."""
+
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import BuiltinFunctionType
+from typing import Any
+
+from gradguard import _torch
+from gradguard.tensors import tensors_in
+
+Binding = tuple[dict[Any, Any], Any]
+"""A namespace and a key."""
+
+operators: set[Any] = set()
+"""The functions in ``torch.ops`` that have been seen to make a node in C++."""
+
+
+def makes_cpp_node(result: Any) -> bool:
+    return any(tensor.grad_fn is not None and "CppNode" in tensor.grad_fn.name() for tensor in tensors_in(result))
+
+
+def is_binding(value: Any) -> bool:
+    """Whether this is a function that pybind11 has made for an extension."""
+    if type(value) is not BuiltinFunctionType:
+        return False
+    record = type(value.__self__).__name__
+    return record.startswith(("PyCapsule", "pybind11")) and str(value.__module__).partition(".")[0] != "torch"
+
+
+def bindings_in(containers: Iterable[Any], names: Collection[str]) -> list[Binding]:
+    """Every ``op = MyFunction.apply``, and each extension's function under one of these ``names``.
+
+    They are looked for among the globals of all modules, and in the step's own state.
+    """
+    scopes: list[Any] = [*(getattr(module, "__dict__", None) for module in list(sys.modules.values())), *containers]
+    items = ((scope, *item) for scope in scopes if type(scope) is dict for item in list(dict.items(scope)))
+    return [(scope, key) for scope, key, v in items if _torch.is_bound_apply(v) or (is_binding(v) and key in names)]
+
+
+@contextmanager
+def intercepting_bindings(handler: Callable[..., Any], bindings: Iterable[Binding]) -> Iterator[None]:
+    """Send this thread's calls to ``handler(function, args, kwargs)``."""
+
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(function, args, kwargs) if is_ours() else function(*args, **kwargs)
+
+    bound = [(scope, key, scope[key]) for scope, key in bindings if is_binding(scope.get(key))]
+    with _torch.marking_thread("bindings") as is_ours:
+        try:
+            for scope, key, function in bound:
+                scope[key] = partial(call, function)
+            yield
+        finally:
+            for scope, key, function in bound:
+                scope[key] = function
