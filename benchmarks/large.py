@@ -32,7 +32,7 @@ class Shape:
     length: int
 
 
-SHAPES = {"Long batches": Shape("bf16-mixed", 64, 16, 512), "Wide weights": Shape("bf16-true", 512, 1, 16)}
+SHAPES = {"Long batches": Shape("bf16-mixed", 64, 32, 256), "Wide weights": Shape("bf16-true", 512, 1, 16)}
 
 
 class Llama(pl.LightningModule):

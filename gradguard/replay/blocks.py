@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from gradguard import _torch
 from gradguard.errors import Abort
 from gradguard.step.reach import ATOMS
-from gradguard.tensors import is_strided, map_tensors, storage_address, tensors_in
+from gradguard.tensors import is_plain, is_strided, map_tensors, storage_address, tensors_in
 
 LARGEST_SHARE = 1 / 4
 """Of the model's weights, in a module that is a block. Its saved tensors are twice as wide as the real step's."""
+WORTH_PARKING = 1 << 20
 _OTHER_COURSE = "a block takes another course when it runs again"
 
 Moment = Callable[[], AbstractContextManager[None]]
@@ -43,11 +44,14 @@ class Block:
     versions: list[int]
     saved: list[ReferenceType[Saved]] = field(default_factory=list)
     has_met_module: bool = False
+    parked: dict[int, torch.device] = field(default_factory=dict)
+    """By ``id``, the arguments that wait on the host, and where they belong."""
 
 
 class Blocks:
-    def __init__(self, now: Callable[[], Moment], is_in_forward: Callable[[], bool]) -> None:
-        self._now, self.is_in_forward = now, is_in_forward
+    def __init__(self, now: Callable[[], Moment], is_in_forward: Callable[[], bool], *, parks: bool) -> None:
+        """If it ``parks`` them, the inputs of the outermost blocks leave the device to the one that is running."""
+        self._now, self.is_in_forward, self._parks = now, is_in_forward, parks
         self._open: list[Block] = []
         self._calls: list[Block | None] = []
         """For each watched module that is running, its block if it is one."""
@@ -126,6 +130,9 @@ class Blocks:
     def _drop(self, block: Block) -> None:
         for saved in _alive(block):
             saved.tensor, saved.block = None, block
+        if self._parks and not self._open:
+            with _torch.unobserved():
+                _park(block)
 
     def _run_again(self, block: Block) -> None:
         with _torch.unobserved():
@@ -137,7 +144,8 @@ class Blocks:
         try:
             hooks = torch.autograd.graph.saved_tensors_hooks(self.keep, self.fetch)
             with block.moment(), torch.enable_grad(), hooks:
-                args, kwargs = _copied(block.arguments)
+                with _torch.unobserved():
+                    args, kwargs = _arguments_of(block)
                 block.run(*args, **kwargs)
         finally:
             (self._open, self._refilling), block.saved = outside, []
@@ -172,6 +180,21 @@ def _is_only_data(value: Any) -> bool:
 def _copied(arguments: Any) -> Any:
     """The same tensors in new containers."""
     return map_tensors(lambda tensor: tensor, arguments)
+
+
+def _park(block: Block) -> None:
+    activations = (t for t in tensors_in(block.arguments) if t.grad_fn is not None and t.is_cuda and is_plain(t))
+    large = {id(tensor): tensor for tensor in activations if tensor.nbytes >= WORTH_PARKING}
+    copies = {key: tensor.detach().to("cpu", non_blocking=True).requires_grad_() for key, tensor in large.items()}
+    block.parked = {id(copies[key]): tensor.device for key, tensor in large.items()}
+    block.arguments = map_tensors(lambda tensor: copies.get(id(tensor), tensor), block.arguments)
+    block.versions = _versions(block.arguments)
+
+
+def _arguments_of(block: Block) -> Any:
+    given = {id(tensor): tensor for tensor in tensors_in(block.arguments)}
+    back = {key: given[key].to(device, non_blocking=True) for key, device in block.parked.items()}
+    return map_tensors(lambda tensor: back.get(id(tensor), tensor), block.arguments)
 
 
 def _versions(arguments: Any) -> list[int]:

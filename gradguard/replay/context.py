@@ -69,7 +69,7 @@ class Context:
         plan, self.journal, self.headroom = self.plan, Journal(), Headroom()
         self.propagator = Propagator(plan.shift, self.journal) if plan.propagated and plan.shift else None
         self.standins = StandIns(sources, replace(plan, shift=self.propagator or plan.shift), self.headroom, self.hooks)
-        self.blocks = Blocks(self._now, self._is_in_forward) if plan.lean else None
+        self.blocks = Blocks(self._now, self._is_in_forward, parks=plan.dtype is not None) if plan.lean else None
         self.devices, self.objections = self.step.start.devices, Objections()
         seed = plan.rounding_seed
         self.imitation = None if seed is None else Imitation(self.recording.formats, seed, finely=plan.round_finely)

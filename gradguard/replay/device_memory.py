@@ -17,23 +17,29 @@ from gradguard.tensors import is_plain, overwrite
 def giving_memory_back(devices: Iterable[torch.device]) -> Iterator[None]:
     """Python's collector counts objects, not bytes, and may leave a cycle of old ones for hours.
 
-    While it is held off, all that a check makes stays young, and collecting the young takes no time.
+    With all older objects frozen, a full collection sees only what the check has made, and takes no time.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
+    was_enabled, freezes = gc.isenabled(), not gc.get_freeze_count()  # thawing would undo the user's own freeze
+    if freezes:
+        if was_enabled:
+            gc.collect(1)  # or young garbage would thaw as old
+        gc.freeze()
+    gc.enable()
     try:
         yield
     finally:
-        gc.collect(1)
-        if was_enabled:
-            gc.enable()
+        gc.collect()
+        if freezes:
+            gc.unfreeze()
+        if not was_enabled:
+            gc.disable()
         # A lasting tensor, such as an optimizer's state, would pin any large cached block that it was put into.
         for kind in {device.type for device in devices} - {"cpu", "meta"}:
             getattr(torch.get_device_module(kind), "empty_cache", lambda: None)()
 
 
 def free_the_last_replay() -> None:
-    gc.collect(0)
+    gc.collect()
 
 
 @contextmanager

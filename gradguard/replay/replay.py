@@ -173,6 +173,13 @@ class Replay:
             self.scale,
             self._aliases or (),
         )
+        try:
+            return self._execute(context, execute)
+        finally:
+            vars(context).clear()  # autograd's nodes refer to it, in cycles that the collector cannot see
+
+    def _execute(self, context: Context, execute: Callable[[Context], Tensor]) -> Outcome:
+        plan, recording, native = context.plan, context.recording, context.native
         standins, propagator = context.standins, context.propagator
         running.append(context)
         try:

@@ -13,7 +13,7 @@ from gradguard.constants import HUGE
 from gradguard.replay.attention.launch import Launch, Mask
 
 FEWEST_SCORES, MOST_SCORES = 1 << 18, 1 << 24
-"""Entries of the score matrix that exist at one time. Between these, a few times as many as the queries have."""
+"""Entries of the score matrix that exist at one time. Between these, as many as the queries have."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Spelt(torch.autograd.Function):
 
 
 def _pieces(query: Tensor, key: Tensor, first_row: int = 0) -> Iterator[slice]:
-    scores = min(max(FEWEST_SCORES, 4 * query.numel()), MOST_SCORES)
+    scores = min(max(FEWEST_SCORES, query.numel()), MOST_SCORES)
     step = max(1, scores // (query.shape[:-2].numel() * key.shape[-2]))
     return (slice(start, start + step) for start in range(first_row, query.shape[-2], step))
 

@@ -20,6 +20,8 @@ GAIN = 2.0**26
 """Differences are stored this much larger than they are, which keeps them clear of float32's slow denormals."""
 PIECE_ON_CPU, PIECE_ELSEWHERE = 1 << 17, 1 << 24
 """Entries that are in float64 at one time: few enough for a CPU's cache, or enough to keep a GPU busy."""
+FEWEST_PIECES = 8
+"""Both sides of one piece, before and after the operator, then take as much memory as the whole result."""
 
 
 class Call(NamedTuple):
@@ -71,7 +73,8 @@ def differences_in(call: Call, results: list[Tensor]) -> list[Tensor] | None:
         if linearity := _linearity_of(call):
             return [_through_linear(call, linearity)]
         differences = [torch.empty_like(out) for out in results]
-        _through_any(call, differences)
+        largest = PIECE_ON_CPU if results[0].is_cpu else PIECE_ELSEWHERE
+        _through_any(call, differences, min(max(results[0].numel() // FEWEST_PIECES, PIECE_ON_CPU), largest))
     except (RuntimeError, ValueError) as error:  # such as an operator without a float64 kernel
         if is_out_of_memory(error):
             raise
@@ -113,10 +116,9 @@ def _difference(value: Any, moved: dict[int, Tensor]) -> Any:
     return value and type(value)(0)
 
 
-def _through_any(call: Call, into: list[Tensor]) -> None:
+def _through_any(call: Call, into: list[Tensor], piece: int) -> None:
     """Fill in the central difference of each result. A large call that treats its rows apart goes piece by piece."""
     first = into[0]
-    piece = PIECE_ON_CPU if first.is_cpu else PIECE_ELSEWHERE
     axis = _axis_of_rows(call, first) if first.numel() > piece else None
     if axis is None:
         right, left = (_evaluate(call, tuple(args), kwargs) for args, kwargs in _both_sides(call))
@@ -131,7 +133,7 @@ def _through_any(call: Call, into: list[Tensor]) -> None:
         args, kwargs = map_tensors(cut, (call.args, call.kwargs))
         pairs = zip(tensors_in((call.args, call.kwargs)), tensors_in((args, kwargs)), strict=True)
         moved = {id(part): cut(call.moved[id(whole)]) for whole, part in pairs if id(whole) in call.moved}
-        _through_any(Call(call.func, call.traits, args, kwargs, moved), map_tensors(cut, into))
+        _through_any(Call(call.func, call.traits, args, kwargs, moved), map_tensors(cut, into), piece)
 
 
 def _evaluate(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
