@@ -49,10 +49,12 @@ def near_misses(inquiry: Inquiry) -> Iterator[Reference]:
 
 
 def lean_backward(inquiry: Inquiry) -> Iterator[Reference]:
+    """Float64 also resolves gradients that 16 bits have lost, so a whole check takes it where it costs little."""
     bench = inquiry.bench
     is_needed = inquiry.sample.coarse or (bench.has_opaque_kernels and bench.can_propagate)
     if is_needed and bench.widest == torch.float64 and not (bench.replay.keep_graph or inquiry.hints.has_surrogates):
-        yield Reference(torch.float64 if bench.rounds_float32 else torch.float32, lean=True)
+        in_full = not (inquiry.hints.admits_shortcuts or bench.has_opaque_kernels or bench.footprint.is_large)
+        yield Reference(torch.float64 if in_full or bench.rounds_float32 else torch.float32, lean=True)
 
 
 def lean(inquiry: Inquiry) -> Iterator[Reference]:

@@ -14,12 +14,12 @@ from gradguard.errors import Abort
 from gradguard.measurement import AS_IT_RAN, TF32, Gap, Link, Reference, Standard
 from gradguard.methods.balance import Balance
 from gradguard.methods.directions import Fold
-from gradguard.methods.footprint import Footprint
 from gradguard.methods.graph import Call
 from gradguard.methods.imbalances import Imbalances, find_imbalances, settle_cuts
 from gradguard.methods.profile import Profile
 from gradguard.methods.readers import CompiledReader, LossReader, PropagatedReader, SlopeReader
 from gradguard.methods.sparing import Notes
+from gradguard.replay.footprint import Footprint
 from gradguard.replay.formats import PRODUCTS, product_format
 from gradguard.replay.plan import Plan
 from gradguard.replay.recording import KernelCall, parameters_behind

@@ -71,7 +71,8 @@ class Fault:
 
     @property
     def floor(self):
-        return 0.3 if self.only_16_bits else 0.01
+        in_16_bits = 0.3 if self.kind == "hook" else 0.05  # a hook is no kernel, and is not measured alone
+        return in_16_bits if self.only_16_bits else 0.01
 
     @property
     def label(self):
