@@ -1,6 +1,7 @@
 """Print the tables of ``docs/benchmark.md``.
 
-python -m benchmarks [cost] [mixed] [overhead] [memory] [large] [detection] [architectures] [alternatives] [soak]
+python -m benchmarks [cost] [mixed] [overhead] [memory] [large] [kernels] [soak16]
+                     [detection] [architectures] [alternatives] [soak]
 """
 
 import platform
@@ -8,7 +9,7 @@ import sys
 
 import torch
 
-from benchmarks import alternatives, cost, detection, large, memory, overhead
+from benchmarks import alternatives, cost, detection, kernels, large, memory, overhead
 from benchmarks.models import DEVICE, be_quiet
 
 PARTS = {
@@ -17,6 +18,8 @@ PARTS = {
     "overhead": overhead.default_overhead,
     "memory": memory.peak_memory,
     "large": large.large_runs,
+    "kernels": kernels.kernel_faults,
+    "soak16": kernels.sixteen_bit_soak,
     "detection": detection.small_faults,
     "architectures": detection.architectures,
     "alternatives": alternatives.side_by_side,

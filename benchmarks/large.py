@@ -110,10 +110,8 @@ def measure(shape: Shape, what: str, factor: float) -> dict[str, Any]:
 
 def _apart(name: str, what: str, factor: float) -> Any:
     # With a fixed threshold glibc returns each freed tensor at once, so the peak is that of the tensors in use.
-    command, env = (
-        [sys.executable, "-m", "benchmarks.large", name, what, str(factor)],
-        {"MALLOC_MMAP_THRESHOLD_": "65536"},
-    )
+    env = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    command = [sys.executable, "-m", "benchmarks.large", name, what, str(factor)]
     return json.loads(subprocess.check_output(command, text=True, env=os.environ | env).splitlines()[-1])
 
 

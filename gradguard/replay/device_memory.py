@@ -1,7 +1,7 @@
 """Leave a device's memory as a check found it."""
 
 import gc
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -14,7 +14,7 @@ from gradguard.tensors import is_plain, overwrite
 
 
 @contextmanager
-def giving_memory_back(devices: Collection[torch.device]) -> Iterator[None]:
+def giving_memory_back(devices: Iterable[torch.device]) -> Iterator[None]:
     """Python's collector counts objects, not bytes, and may leave a cycle of old ones for hours.
 
     With all older objects frozen, a full collection sees only what the check has made, and takes no time.
@@ -34,9 +34,9 @@ def giving_memory_back(devices: Collection[torch.device]) -> Iterator[None]:
         if not was_enabled:
             gc.disable()
         # A lasting tensor, such as an optimizer's state, would pin any large cached block that it was put into.
-        for kind in {device.type for device in devices} - {"cpu", "meta"}:
+        for kind in (kinds := {device.type for device in devices}) - {"cpu", "meta"}:
             getattr(torch.get_device_module(kind), "empty_cache", lambda: None)()
-        if any(device.type == "cuda" for device in devices):  # what was parked on the host had been pinned there
+        if "cuda" in kinds:  # what was parked on the host had been pinned there
             torch.accelerator.empty_host_cache()
 
 
