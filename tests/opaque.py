@@ -46,16 +46,22 @@ def too_large(share):
     return lambda rule, grad: [(1 + share) * gradient for gradient in rule(grad)]
 
 
+_LOST_ROWS = {}
+"""Chosen once for each fault. A global, so that no check puts it back."""
+
+
 def lost_tail(share):
     """The last rows never reach the last operand's gradient: as few as change it by ``share``."""
 
+    def without(rule, grad, rows):
+        return rule(torch.cat([grad[:-rows], torch.zeros_like(grad[-rows:])]))[-1]
+
     def fault(rule, grad):
         whole = rule(grad)
-        for rows in range(1, len(grad) + 1):
-            short = rule(torch.cat([grad[:-rows], torch.zeros_like(grad[-rows:])]))[-1]
-            if (short - whole[-1]).norm() >= share * whole[-1].norm():
-                break
-        return [*whole[:-1], short]
+        if fault not in _LOST_ROWS:
+            changes = ((rows, (without(rule, grad, rows) - whole[-1]).norm()) for rows in range(1, len(grad) + 1))
+            _LOST_ROWS[fault] = next(rows for rows, change in changes if change >= share * whole[-1].norm())
+        return [*whole[:-1], without(rule, grad, _LOST_ROWS[fault])]
 
     return fault
 

@@ -8,17 +8,35 @@ import traceback
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.nn.functional import all_gather
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import gradguard
 from gradguard import BrokenGradientError, GradGuard
-from tests.helpers import Apply, Net, Scale, assert_passes, batches, bits, fit, harmless, line_of, sound_and_caught
+from gradguard.replay.shards import GatherShards
+from tests.helpers import (
+    Apply,
+    Fault,
+    Net,
+    Scale,
+    assert_names,
+    assert_passes,
+    batches,
+    bits,
+    fit,
+    harmless,
+    line_of,
+    sound_and_caught,
+)
+from tests.opaque import Kernel, too_large
 
 RANK = int(os.environ.get("RANK", 0))
 SCENARIOS = {}
@@ -102,6 +120,44 @@ def sharded():
                 fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
     sound_and_caught(Sharded, data=own_batches, trainer=fsdp2, accumulate_grad_batches=2)
+
+
+@scenario
+def sharded_in_bfloat16_with_one_block_gathered_at_a_time():
+    class Sharded(Net):
+        def __init__(self, factor):
+            blocks = (nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 32)) for _ in range(6))
+            super().__init__(nn.Sequential(*blocks, Fault(factor)))
+
+        def configure_model(self):
+            policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+            for part in (self.first, *self.middle[:-1], self.last):
+                fully_shard(part, mesh=self.device_mesh["data_parallel"], mp_policy=policy)
+
+    gathered, most, gather = [], [0], GatherShards.forward
+
+    def counted(ctx, shard, rows):
+        whole = gather(ctx, shard, rows)
+        gathered.extend([StorageWeakRef(whole.untyped_storage())] * (whole.dim() == 2))
+        most[0] = max(most[0], sum(not storage.expired() for storage in gathered))
+        return whole
+
+    with patch.object(GatherShards, "forward", staticmethod(counted)):
+        assert_passes(harmless(lambda: Sharded(1.0), data=own_batches, trainer=fsdp2), at_least=3)
+    assert most[0] <= 4, most  # a block's two matrices, and the two layers outside the blocks
+    assert_names(harmless(lambda: Sharded(1.01), data=lambda: own_batches(1), trainer=fsdp2), "middle.6", None)
+
+
+@scenario
+def a_16_bit_kernel_that_is_wrong_on_one_rank_of_a_joint_loss():
+    class Joint(Net):
+        def loss(self, batch):
+            return torch.cat(list(all_gather(self(batch[0]).float()))).square().mean()
+
+    run = harmless(
+        lambda: Joint(Kernel("swish", too_large(0.05 * RANK))), data=own_batches, trainer=ddp(), precision="bf16-mixed"
+    )
+    assert_names(run)
 
 
 @scenario

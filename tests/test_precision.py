@@ -43,7 +43,7 @@ def test_a_rule_that_is_one_percent_off_in_every_dtype(precision):
     "trainer", [lambda: {"precision": "bf16-mixed"}, lambda: {"precision": "bf16-true"}, with_scaler()]
 )
 def test_a_fault_that_exists_only_in_16_bits(trainer):
-    sound_and_caught(lambda factor: Net(Apply(lambda x: WrongIn16Bits.apply(x, factor))), 1.3, trainer=trainer)
+    sound_and_caught(lambda factor: Net(Apply(lambda x: WrongIn16Bits.apply(x, factor))), 1.05, trainer=trainer)
 
 
 def test_noise_in_the_backward_does_not_excuse_itself():

@@ -30,7 +30,11 @@ LADDER: list[tuple[Callable[[Inquiry], Iterator[Reference]], list[Rung]]] = [
     # Each kernel alone. This can prove a fault, and lets the lean references spare it.
     (
         references.once,
-        [Rung(questions.each_kernel, visits.quickly), Rung(questions.kernels_in_doubt, visits.carefully)],
+        [
+            Rung(questions.each_kernel, visits.quickly),
+            Rung(questions.kernels_again, visits.with_curvature),
+            Rung(questions.kernels_in_doubt, visits.carefully),
+        ],
     ),
     (references.lean, [Rung(questions.rule, joint.glance, 2)]),
     (references.last_lean, [Rung(questions.few_suspects, joint.glance, 2)]),

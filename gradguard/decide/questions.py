@@ -87,11 +87,20 @@ def each_kernel(inquiry: Inquiry, reference: Reference) -> Questions:
         yield Question(Link.KERNEL, inquiry.sample.tensors)
 
 
+def _unsettled_kernels(inquiry: Inquiry) -> tuple[int, ...]:
+    return tuple(index for index, operands in inquiry.judgement.calls.items() if not kernels.is_settled(operands))
+
+
+def kernels_again(inquiry: Inquiry, reference: Reference) -> Questions:
+    if calls := _unsettled_kernels(inquiry):
+        yield Question(Link.KERNEL, inquiry.sample.tensors, setting=1, kernels=calls)
+
+
 def kernels_in_doubt(inquiry: Inquiry, reference: Reference) -> Questions:
     """A few at a time, since each takes a few hundred launches."""
-    calls = [index for index, operands in inquiry.judgement.calls.items() if not kernels.is_settled(operands)]
+    calls = _unsettled_kernels(inquiry)
     while calls and inquiry.judgement.verdict != "fail":
-        yield Question(Link.KERNEL, inquiry.sample.tensors, setting=1, kernels=tuple(calls[:DIRECTIONS]))
+        yield Question(Link.KERNEL, inquiry.sample.tensors, setting=2, kernels=calls[:DIRECTIONS])
         calls = calls[DIRECTIONS:]
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from math import nan
 from statistics import median
 
-from gradguard.constants import TOLERANCE
+from gradguard.constants import MARGIN, TOLERANCE
 from gradguard.decide.findings import Finding
 from gradguard.decide.judge import Judgement, Policy, Status, judge
 from gradguard.measurement import FINE, Gap, Link, Obstacle, Probe, Sample
+from gradguard.message import some_of
 from gradguard.report import Cut, Distance, Jacobians, Report, Site, Workings
 
 WAYS_OUT = "Skip side effects while gradguard.is_checking() is true"
@@ -93,6 +94,11 @@ def _caveats(chains: Mapping[str, tuple[Finding, ...]]) -> list[str]:
             "Rounding limited this check to errors in each gradient's size; "
             "errors in direction must be larger to be seen."
         )
+    kernels = (f for chain in chains.values() for f in chain if f.link is Link.KERNEL)
+    if blunt := {
+        f.question.sites[0].operation: 0 for f in kernels if MARGIN * f.gap.error > f.standard.target * f.gap.unit
+    }:
+        notes.append(f"Kinks or rounding limited the check of {some_of(list(blunt))} to errors in size, and lost rows.")
     if chains and all(chain[0].standard == FINE != chain[-1].standard for chain in chains.values()):
         notes.append(
             "The backward rule was also checked in a wider dtype, "

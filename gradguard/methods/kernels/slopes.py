@@ -4,8 +4,9 @@ Each entry moves by a share of itself, so it keeps its sign and a zero stays whe
 clear of the rounding of the outputs. They are read back after rounding, so that of the operands does not matter.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import product
 from math import hypot, inf, isfinite
 from statistics import mean, stdev
 from typing import NamedTuple
@@ -23,6 +24,14 @@ Move = Mapping[int, Tensor]
 """For some operands, by how much each entry moves to either side."""
 
 
+class _Difference(NamedTuple):
+    rise: Tensor
+    made: dict[int, Tensor]
+    """The move as it was after rounding."""
+    grain: Tensor
+    """The last digits of the outputs that changed, as a share of their changes."""
+
+
 class _Terrain:
     """The kernel around its operands. All figures stay on the device."""
 
@@ -35,14 +44,14 @@ class _Terrain:
             if cotangent is not None and out.requires_grad
         }
         terms = [norm(weight * outputs[i].detach().nan_to_num(0, 0, 0)) for i, weight in self._weights.items()]
-        self.size = norm(torch.stack(terms))
-        self.rounding = max(EPSILON[outputs[i].dtype] for i in self._weights) / MARGIN * self.size
+        self.size, self._epsilon = norm(torch.stack(terms)), max(EPSILON[outputs[i].dtype] for i in self._weights)
+        self.rounding = self._epsilon / MARGIN * self.size
         """Of the outputs' product with the upstream gradient."""
+        change = 2 * self.rounding / (KERNEL_TOLERANCE if is_coarse(launcher.epsilon) else TOLERANCE)
         self.gradients = trial.gradients(backward_through(leaves, outputs, trial.cotangents))
         self.values = {i: trial.operands[i].float() for i in self.gradients}
-        self.extents = {i: _extent(values) for i, values in self.values.items()}
+        self.extents = {i: _extent(x, change / launcher.step / norm(self.gradients[i])) for i, x in self.values.items()}
         self.reaches = {i: norm(gradient * self.extents[i]) for i, gradient in self.gradients.items()}
-        change = 2 * self.rounding / (KERNEL_TOLERANCE if is_coarse(launcher.epsilon) else TOLERANCE)
         self.steps = {
             i: (change / reach).nan_to_num(inf).clamp(launcher.step / 2, 2 * launcher.step)
             for i, reach in self.reaches.items()
@@ -51,10 +60,10 @@ class _Terrain:
     def at_random(self, i: int) -> Tensor:
         return self.steps[i] * self.extents[i] * self.trial.pattern(self.values[i]).sign()
 
-    def along(self, i: int) -> Tensor:
-        """With the gradient's signs the changes add up, so a few entries and a short step are enough."""
+    def along(self, i: int, gain: float = MARGIN) -> Tensor:
+        """With the gradient's signs the changes add up, so a few entries give ``gain`` times the usual change."""
         slope, least = self.gradients[i] * self.extents[i], self.trial.launcher.step / 2
-        share = MARGIN * self.steps[i] * self.reaches[i] / slope.abs().sum()
+        share = gain * self.steps[i] * self.reaches[i] / slope.abs().sum()
         chosen = (DRIFT * self.trial.pattern(slope)).frac().abs() * least < share
         return share.nan_to_num(0).clamp(min=least).minimum(self.steps[i]) * self.extents[i] * slope.sign() * chosen
 
@@ -62,37 +71,51 @@ class _Terrain:
         operands = enumerate(self.trial.operands)
         return self.trial.launcher.narrow([self.values[i] + times * move[i] if i in move else x for i, x in operands])
 
-    def read(self, move: Move, times: float = 1.0) -> tuple[Tensor, dict[int, Tensor]]:
-        """The central difference, and the move as it was after rounding."""
+    def read(self, move: Move, times: float = 1.0) -> _Difference:
         right, left = self._moved(move, times), self._moved(move, -times)
         more, less = (self.trial.launcher.outputs(side) for side in (right, left))
-        rises = [torch.where(w != 0, w * (more[i].float() - less[i]), 0).sum() for i, w in self._weights.items()]
-        return torch.stack(rises).sum() / 2, {i: (right[i].float() - left[i]).nan_to_num(0, 0, 0) / 2 for i in move}
+        sums = []
+        for i, weight in self._weights.items():
+            rises = torch.where(weight != 0, weight * (more[i].float() - less[i]), 0)
+            changed = torch.where(rises != 0, weight * more[i], 0)
+            sums.append(torch.stack([rises.sum(), rises.abs().sum(), changed.abs().sum()]))
+        rise, changes, sizes = torch.stack(sums).sum(0)
+        made = {i: (right[i].float() - left[i]).nan_to_num(0, 0, 0) / 2 for i in move}
+        return _Difference(rise / 2, made, (self._epsilon * sizes / changes).nan_to_num(1))
 
-    def against_backward(self, move: Move) -> tuple[Tensor, Tensor]:
+    def on_both_sides(self, move: Move, times: float = 1.0) -> dict[int, Tensor]:
+        """The mean of the backward's gradients there."""
+        launch, cotangents = self.trial.launcher.gradients, self.trial.cotangents
+        right, left = (self.trial.gradients(launch(self._moved(move, t), cotangents)) for t in (times, -times))
+        return {i: (right[i] + left[i]) / 2 for i in move}
+
+    def against_backward(self, move: Move, *, curved: bool) -> tuple[Tensor, Tensor]:
         """The central difference, and what the backward makes of the same move."""
-        rise, made = self.read(move)
-        return rise, torch.stack([(self.gradients[i] * made[i]).sum() for i in move]).sum()
-
-    def gradient_at(self, i: int, move: Tensor, times: float) -> Tensor:
-        found = self.trial.launcher.gradients(self._moved({i: move}, times), self.trial.cotangents)
-        return self.trial.gradients(found)[i]
+        rise, made, _ = self.read(move)
+        ends = self.on_both_sides(move) if curved else self.gradients
+        return rise, torch.stack([(_simpson(self.gradients[i], ends[i], 1) * made[i]).sum() for i in move]).sum()
 
 
-def _extent(values: Tensor) -> Tensor:
+def _simpson(middle: Tensor, ends: Tensor, share: float) -> Tensor:
+    """The mean of a parabola over this share of the way to both ends. It takes curvature out of a long step."""
+    return middle + (ends - middle) * (share * share / (2 + 1))
+
+
+def _extent(values: Tensor, of_zeros: Tensor) -> Tensor:
     """A mask does not move. A tensor of zeros has no size of its own."""
     extent = values.abs().nan_to_num(0, 0, 0)
-    return torch.where(extent.amax() > 0, torch.where(extent < HUGE, extent, 0), 1 / DRIFT)
+    return torch.where(extent.amax() > 0, torch.where(extent < HUGE, extent, 0), of_zeros.nan_to_num(1).clamp(max=1))
 
 
-def quickly(trial: Trial) -> dict[int, Answer]:
+def quickly(trial: Trial, *, curved: bool = False) -> dict[int, Answer]:
     """All operands at once along random signs, and each on its own along its gradient."""
     terrain = _Terrain(trial)
-    readings = [terrain.against_backward({i: terrain.at_random(i) for i in terrain.steps}) for _ in range(DIRECTIONS)]
+    read = partial(terrain.against_backward, curved=curved)
+    readings = [read({i: terrain.at_random(i) for i in terrain.steps}) for _ in range(DIRECTIONS)]
     misfit = norm(torch.stack([rise - expected for rise, expected in readings])) / DIRECTIONS**0.5
     common = misfit, terrain.rounding, terrain.size
     return {
-        i: Answer([*common, step, terrain.reaches[i], *terrain.against_backward({i: terrain.along(i)})], _quick_gap)
+        i: Answer([*common, step, terrain.reaches[i], *read({i: terrain.along(i)})], _quick_gap)
         for i, step in terrain.steps.items()
     }
 
@@ -127,36 +150,52 @@ def carefully(trial: Trial) -> dict[int, Answer]:
 
 
 def _careful_gap(terrain: _Terrain, i: int) -> Gap | None:
-    def at_the_best_length(draw: partial[Tensor], count: int) -> list[_Reading]:
-        tried = {length: _read_carefully(terrain, i, length * draw()) for length in (1, 1 / MARGIN)}
-        best = min(tried, key=lambda length: tried[length].error / length)
-        readings = (_read_carefully(terrain, i, best * draw()) for _ in range(count))
-        return [_Reading(*(figure / best for figure in reading)) for reading in readings]
+    """Rows without any gradient are also read on their own, where no other row's kinks can hide a lost one."""
 
-    along, step = at_the_best_length(partial(terrain.along, i), 2), float(terrain.steps[i])
-    rise, expected = (sum(part) for part in list(zip(*along, strict=True))[:2])
-    random = at_the_best_length(partial(terrain.at_random, i), 2 * DIRECTIONS)
-    misfit, error = rms(r.rise - r.expected for r in random) / step, rms(r.error for r in random) / step
-    total = _Reading(rise, expected, sum(reading.error for reading in along))
-    return _gap(float(terrain.reaches[i]), float(terrain.size), total, misfit, error)
+    def the_best_way(draws: Iterable[Callable[[], Tensor]], count: int) -> list[_Reading]:
+        def share_of_error(way: tuple[Callable[[], Tensor], float]) -> float:
+            move = way[1] * way[0]()
+            return _read_carefully(terrain, i, move).error / (
+                float((terrain.gradients[i] * move).abs().sum()) or way[1]
+            )
+
+        draw, length = min(product(draws, (1, 0.5, 0.5**2)), key=share_of_error)
+        readings = (_read_carefully(terrain, i, length * draw()) for _ in range(count))
+        return [_Reading(*(figure / length for figure in reading)) for reading in readings]
+
+    def misfit_in(entries: Tensor | float) -> tuple[float, float]:
+        readings, step = the_best_way([lambda: entries * terrain.at_random(i)], 2 * DIRECTIONS), terrain.steps[i]
+        return rms(r.rise - r.expected for r in readings) / float(step), rms(r.error for r in readings) / float(step)
+
+    rises, expected, errors = zip(
+        *the_best_way([partial(terrain.along, i, g) for g in (MARGIN, DRIFT)], 2), strict=True
+    )
+    along = _Reading(sum(rises), sum(expected), sum(errors))
+    misfits, idle = [misfit_in(1)], (torch.atleast_1d(terrain.gradients[i]) == 0).all(-1, keepdim=True)
+    if idle.any() and not idle.all():
+        misfits += [(misfit, error) for misfit, error in [misfit_in(idle)] if misfit > MARGIN * error]
+    misfit, error = max(misfits, key=lambda pair: pair[0] - MARGIN * pair[1])
+    return _gap(float(terrain.reaches[i]), float(terrain.size), along, misfit, error)
 
 
 def _read_carefully(terrain: _Terrain, i: int, move: Tensor) -> _Reading:
-    """The backward is averaged over the whole step, which takes out curvature.
+    """The backward's fourth difference shows kinks and its own rounding, and repeats the rounding of the forward.
 
-    Its fourth difference is then left with kinks and its own rounding, and repeats show the rounding of the forward.
+    Outputs that change by only a few last digits may all be rounded the same way, which could explain any misfit.
     """
     middle = terrain.gradients[i]
-    ends, halfway = (terrain.gradient_at(i, move, t) + terrain.gradient_at(i, move, -t) for t in (1, 0.5))
-    bend, rough = ends / 2 - middle, (ends / 2 - 2 * halfway) / (2 + 1) + middle
-    rises, expected = [], []
+    ends, halfway = (terrain.on_both_sides({i: move}, times)[i] for times in (1, 0.5))
+    rough = ((ends - 2 * 2 * halfway) / (2 + 1) + middle) * move
+    rises, expected, grains = [], [], []
     for _ in range(DIRECTIONS):
         times = terrain.trial.noise.choices.uniform(1 - 1 / MARGIN, 1)
-        rise, made = terrain.read({i: move}, times)
+        rise, made, grain = terrain.read({i: move}, times)
         rises.append(float(rise) / times)
-        expected.append(float(((middle + bend * times * times / (2 + 1)) * made[i]).sum()) / times)
+        expected.append(float((_simpson(middle, ends, times) * made[i]).sum()) / times)
+        grains.append(float(grain))
     misfits = [rise - other for rise, other in zip(rises, expected, strict=True)]
     if not isfinite(sum(misfits)):
         return _Reading(0.0, 0.0, inf)
     scatter = max(stdev(misfits), float(terrain.rounding) / 2**0.5) / DIRECTIONS**0.5
-    return _Reading(mean(rises), mean(expected), hypot(scatter, float(norm(rough * move)), float((rough * move).sum())))
+    bias = min(abs(mean(misfits)), mean(grains) * abs(mean(expected))) if mean(grains) > 1 / MARGIN else 0.0
+    return _Reading(mean(rises), mean(expected), hypot(scatter, bias, float(norm(rough)), float(rough.sum())))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -34,6 +35,10 @@ def quickly(bench: Bench, question: Question) -> Iterator[Measurement]:
     bench.record_backward(leanly=True)
     question = replace(question, kernels=tuple(bench.kernels_to_visit()))
     yield from _visit(bench, question, twins.quickly, slopes.quickly, Weight.GLANCE)
+
+
+def with_curvature(bench: Bench, question: Question) -> Iterator[Measurement]:
+    yield from _visit(bench, question, twins.quickly, partial(slopes.quickly, curved=True), Weight.GLANCE)
 
 
 def carefully(bench: Bench, question: Question) -> Iterator[Measurement]:
