@@ -100,6 +100,14 @@ def run_backward(loss: Tensor, cotangent: Tensor, leaves: Sequence[Tensor]) -> N
     )
 
 
+def gradients_of(outputs: Sequence[Tensor], cotangents: Sequence[Tensor], leaves: Sequence[Tensor]) -> Sequence[Any]:
+    """``torch.autograd.grad`` in the same way. It keeps the graph."""
+    with with_function_modes():
+        return torch.autograd.graph._engine_run_backward(
+            tuple(outputs), tuple(cotangents), True, False, tuple(leaves), allow_unreachable=True, accumulate_grad=False
+        )
+
+
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 

@@ -16,7 +16,6 @@ from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.nn.functional import all_gather
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import gradguard
@@ -152,7 +151,7 @@ def sharded_in_bfloat16_with_one_block_gathered_at_a_time():
 def a_16_bit_kernel_that_is_wrong_on_one_rank_of_a_joint_loss():
     class Joint(Net):
         def loss(self, batch):
-            return torch.cat(list(all_gather(self(batch[0]).float()))).square().mean()
+            return self.all_gather(self(batch[0]).float(), sync_grads=True).square().mean()
 
     run = harmless(
         lambda: Joint(Kernel("swish", too_large(0.05 * RANK))), data=own_batches, trainer=ddp(), precision="bf16-mixed"

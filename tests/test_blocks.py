@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import gradguard
+from gradguard import _torch
 from gradguard.methods.directions import WIDTH, Fold, Noise
 from gradguard.replay import footprint
 from gradguard.replay.replay import Replay
@@ -28,11 +29,11 @@ def alive():
 
 
 def note(tensor):
-    if gradguard.is_checking() and tensor.element_size() > 2:
-        ALIVE["storages"] = [
-            s for s in (*ALIVE["storages"], StorageWeakRef(tensor.untyped_storage())) if not s.expired()
-        ]
-        ALIVE["most"] = max(ALIVE["most"], len(ALIVE["storages"]))
+    with _torch.unobserved():
+        if gradguard.is_checking() and tensor.element_size() > 2:
+            storages = *ALIVE["storages"], StorageWeakRef(tensor.untyped_storage())
+            ALIVE["storages"] = [storage for storage in storages if not storage.expired()]
+            ALIVE["most"] = max(ALIVE["most"], len(ALIVE["storages"]))
     return tensor
 
 
@@ -59,7 +60,7 @@ class Branch(nn.Module):
 
 
 class Tangle(nn.Module):
-    """No stack: a branch is used twice, one is skipped over, and one leaves a loss behind."""
+    """No stack: a branch is used twice, one is skipped over, and their sums cross."""
 
     def __init__(self, call):
         super().__init__()

@@ -24,7 +24,7 @@ def test_a_correct_one_passes_and_five_percent_is_named(name):
     assert_passes(sound)
     assert set(sound.reports[0].checked) >= FIRST and sound.reports[0].smallest_fault <= 0.05
     assert_names(faulty := run(name, too_large(0.05)), broken=None)
-    assert "1.05 times" in faulty.reports[0].reason or name in KINKED
+    assert faulty.reports[0].distance == pytest.approx(0.025, abs=0.005) or name in KINKED
 
 
 @pytest.mark.parametrize("dtypes", [SIXTEEN_BITS, (*SIXTEEN_BITS, torch.float32)], ids=["alone", "beside float32"])

@@ -78,10 +78,9 @@ class Balance(SlopeReader):
         self.is_counted = np.array([not group.excused for group in self.groups], dtype=bool) & ~spared
         self.is_local = np.array([not group.communicates for group in self.groups], dtype=bool) & self.is_counted
         self.excuses_any = replay.peers.any(not self.is_counted.all())
-        counted = (
-            max((r for r in roundings if not is_coarse(r)), default=0.0) if spare_kernels else outcome.kernel_epsilon
-        )
-        self.kernel_epsilon = replay.peers.max(counted)
+        counted = [rounding for rounding, counts in zip(roundings, self.is_counted, strict=True) if counts]
+        leaves_one_out = max(counted, default=0.0) < max(roundings, default=0.0)
+        self.kernel_epsilon = replay.peers.max(max(counted, default=0.0) if leaves_one_out else outcome.kernel_epsilon)
         self._origin = self._balances(None, 0.0)
 
     def imbalances(self, direction: Direction, stencil: Stencil) -> Reading:

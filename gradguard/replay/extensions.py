@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from gradguard import _torch
@@ -32,11 +32,14 @@ def is_binding(value: Any) -> bool:
 def bindings_in(containers: Iterable[Any], names: Collection[str]) -> list[Binding]:
     """Every ``op = MyFunction.apply``, and each extension's function under one of these ``names``.
 
-    They are looked for among the globals of all modules, and in the step's own state.
+    They are looked for among the globals of all modules, also of those built on the fly, and in the step's own state.
     """
     scopes: list[Any] = [*(getattr(module, "__dict__", None) for module in list(sys.modules.values())), *containers]
+    scopes += [scope.get(name) for scope in scopes if type(scope) is dict for name in names]
+    scopes += [vars(scope) for scope in scopes if type(scope) is ModuleType and scope.__name__ not in sys.modules]
     items = ((scope, *item) for scope in scopes if type(scope) is dict for item in list(dict.items(scope)))
-    return [(scope, key) for scope, key, v in items if _torch.is_bound_apply(v) or (is_binding(v) and key in names)]
+    found = ((scope, key) for scope, key, v in items if _torch.is_bound_apply(v) or (is_binding(v) and key in names))
+    return list({(id(scope), key): (scope, key) for scope, key in found}.values())
 
 
 @contextmanager

@@ -147,7 +147,7 @@ def backward_through(
     if not (pairs and wanted):
         return [None] * len(leaves)
     outputs, given = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, given, retain_graph=True, allow_unused=True))
+    found = iter(_torch.gradients_of(outputs, given, wanted))
     return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
 

@@ -7,7 +7,7 @@ clear of the rounding of the outputs. They are read back after rounding, so that
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import product
-from math import hypot, inf, isfinite
+from math import copysign, hypot, inf, isfinite
 from statistics import mean, stdev
 from typing import NamedTuple
 
@@ -131,6 +131,8 @@ class _Reading(NamedTuple):
     rise: float
     expected: float
     error: float
+    bias: float = 0.0
+    """A further error, which repeats do not average out."""
 
 
 def _gap(reach: float, size: float, along: _Reading, misfit: float, error: float) -> Gap | None:
@@ -152,25 +154,26 @@ def carefully(trial: Trial) -> dict[int, Answer]:
 def _careful_gap(terrain: _Terrain, i: int) -> Gap | None:
     """Rows without any gradient are also read on their own, where no other row's kinks can hide a lost one."""
 
-    def the_best_way(draws: Iterable[Callable[[], Tensor]], count: int) -> list[_Reading]:
-        def share_of_error(way: tuple[Callable[[], Tensor], float]) -> float:
-            move = way[1] * way[0]()
-            return _read_carefully(terrain, i, move).error / (
-                float((terrain.gradients[i] * move).abs().sum()) or way[1]
-            )
+    repeats = 2 * DIRECTIONS
 
-        draw, length = min(product(draws, (1, 0.5, 0.5**2)), key=share_of_error)
-        readings = (_read_carefully(terrain, i, length * draw()) for _ in range(count))
+    def the_best_way(draws: Iterable[Callable[[], Tensor]]) -> list[_Reading]:
+        def share_of_error(way: tuple[Callable[[], Tensor], float]) -> float:
+            moves = [way[1] * way[0]() for _ in range(2)]
+            readings = [_read_carefully(terrain, i, move) for move in moves]
+            error = rms(hypot(reading.error / repeats**0.5, reading.bias) for reading in readings)
+            return error / (float((terrain.gradients[i] * moves[0]).abs().sum()) or way[1])
+
+        draw, length = min(product(draws, (0.5**halvings for halvings in range(DIRECTIONS))), key=share_of_error)
+        readings = (_read_carefully(terrain, i, length * draw()) for _ in range(repeats))
         return [_Reading(*(figure / length for figure in reading)) for reading in readings]
 
     def misfit_in(entries: Tensor | float) -> tuple[float, float]:
-        readings, step = the_best_way([lambda: entries * terrain.at_random(i)], 2 * DIRECTIONS), terrain.steps[i]
-        return rms(r.rise - r.expected for r in readings) / float(step), rms(r.error for r in readings) / float(step)
+        readings, step = the_best_way([lambda: entries * terrain.at_random(i)]), float(terrain.steps[i])
+        return rms(r.rise - r.expected for r in readings) / step, rms(hypot(r.error, r.bias) for r in readings) / step
 
-    rises, expected, errors = zip(
-        *the_best_way([partial(terrain.along, i, g) for g in (MARGIN, DRIFT)], 2), strict=True
-    )
-    along = _Reading(sum(rises), sum(expected), sum(errors))
+    aligned = the_best_way(partial(terrain.along, i, gain) for gain in (MARGIN * MARGIN, DRIFT))
+    rises, expected, errors, biases = zip(*aligned, strict=True)
+    along = _Reading(sum(rises), sum(expected), hypot(*errors, sum(biases)))
     misfits, idle = [misfit_in(1)], (torch.atleast_1d(terrain.gradients[i]) == 0).all(-1, keepdim=True)
     if idle.any() and not idle.all():
         misfits += [(misfit, error) for misfit, error in [misfit_in(idle)] if misfit > MARGIN * error]
@@ -198,4 +201,5 @@ def _read_carefully(terrain: _Terrain, i: int, move: Tensor) -> _Reading:
         return _Reading(0.0, 0.0, inf)
     scatter = max(stdev(misfits), float(terrain.rounding) / 2**0.5) / DIRECTIONS**0.5
     bias = min(abs(mean(misfits)), mean(grains) * abs(mean(expected))) if mean(grains) > 1 / MARGIN else 0.0
-    return _Reading(mean(rises), mean(expected), hypot(scatter, bias, float(norm(rough)), float(rough.sum())))
+    bias = copysign(bias, slant := float(rough.sum())) + slant
+    return _Reading(mean(rises), mean(expected), hypot(scatter, float(norm(rough))), bias)
