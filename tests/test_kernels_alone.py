@@ -34,7 +34,7 @@ def test_a_lost_tail_is_named_with_what_it_reaches(name, broken, dtypes):
 
 
 def test_a_pass_says_where_kinks_have_limited_it():
-    assert "Opaque.backward to errors in size" in str(run("clamp").reports[0])
+    assert "Opaque.backward to errors in size" in str(run("shifted relu").reports[0])
     assert "errors in size" not in str(run("swish").reports[0])
 
 

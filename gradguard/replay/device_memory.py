@@ -34,10 +34,8 @@ def giving_memory_back(devices: Iterable[torch.device]) -> Iterator[None]:
         if not was_enabled:
             gc.disable()
         # A lasting tensor, such as an optimizer's state, would pin any large cached block that it was put into.
-        for kind in (kinds := {device.type for device in devices}) - {"cpu", "meta"}:
+        for kind in {device.type for device in devices} - {"cpu", "meta"}:
             getattr(torch.get_device_module(kind), "empty_cache", lambda: None)()
-        if "cuda" in kinds:  # what was parked on the host had been pinned there
-            torch.accelerator.empty_host_cache()
 
 
 def free_the_last_replay() -> None:

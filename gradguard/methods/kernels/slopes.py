@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradguard.constants import DIRECTIONS, DRIFT, HUGE, KERNEL_TOLERANCE, MARGIN, TOLERANCE
+from gradguard.constants import DIRECTIONS, DRIFT, HUGE, KERNEL_TARGET, KERNEL_TOLERANCE, MARGIN, TOLERANCE
 from gradguard.measurement import Gap
 from gradguard.methods.kernels.trial import Answer, Trial, norm
 from gradguard.replay.launcher import backward_through
@@ -143,7 +143,9 @@ def _gap(reach: float, size: float, along: _Reading, misfit: float, error: float
     lengthwise = abs(1 - ratio) * reach
     across = max(0.0, misfit * misfit - (2 * lengthwise) ** 2) ** 0.5 if misfit > MARGIN * error else 0.0
     true = hypot(ratio * reach, across)
-    return Gap(max(misfit, lengthwise), reach, true, ratio, max(error, length_error), length_error=length_error)
+    if lengthwise > max(misfit / 2, MARGIN * length_error):
+        misfit, error = lengthwise, length_error
+    return Gap(misfit, reach, true, ratio, error, length_error=length_error)
 
 
 def carefully(trial: Trial) -> dict[int, Answer]:
@@ -154,31 +156,37 @@ def carefully(trial: Trial) -> dict[int, Answer]:
 def _careful_gap(terrain: _Terrain, i: int) -> Gap | None:
     """Rows without any gradient are also read on their own, where no other row's kinks can hide a lost one."""
 
-    repeats = 2 * DIRECTIONS
-
-    def the_best_way(draws: Iterable[Callable[[], Tensor]]) -> list[_Reading]:
+    def the_best_way(draws: Iterable[Callable[[], Tensor]], shortest: float = 1.0) -> list[_Reading]:
         def share_of_error(way: tuple[Callable[[], Tensor], float]) -> float:
             moves = [way[1] * way[0]() for _ in range(2)]
             readings = [_read_carefully(terrain, i, move) for move in moves]
-            error = rms(hypot(reading.error / repeats**0.5, reading.bias) for reading in readings)
+            error = rms(hypot(reading.error / (2 * DIRECTIONS) ** 0.5, reading.bias) for reading in readings)
             return error / (float((terrain.gradients[i] * moves[0]).abs().sum()) or way[1])
 
         draw, length = min(product(draws, (0.5**halvings for halvings in range(DIRECTIONS))), key=share_of_error)
-        readings = (_read_carefully(terrain, i, length * draw()) for _ in range(repeats))
-        return [_Reading(*(figure / length for figure in reading)) for reading in readings]
+        lengths = [length, shortest * length] * DIRECTIONS
+        return [_Reading(*(figure / k for figure in _read_carefully(terrain, i, k * draw()))) for k in lengths]
 
     def misfit_in(entries: Tensor | float) -> tuple[float, float]:
         readings, step = the_best_way([lambda: entries * terrain.at_random(i)]), float(terrain.steps[i])
         return rms(r.rise - r.expected for r in readings) / step, rms(hypot(r.error, r.bias) for r in readings) / step
 
-    aligned = the_best_way(partial(terrain.along, i, gain) for gain in (MARGIN * MARGIN, DRIFT))
+    # A fault is the same at any length, and the luck of a few kinks is not.
+    aligned = the_best_way((partial(terrain.along, i, gain) for gain in (MARGIN * MARGIN, DRIFT)), shortest=0.5)
     rises, expected, errors, biases = zip(*aligned, strict=True)
-    along = _Reading(sum(rises), sum(expected), hypot(*errors, sum(biases)))
+    long, short = (sum(rises[half::2]) - sum(expected[half::2]) for half in range(2))
+    along = _Reading(sum(rises), sum(expected), hypot(*errors, sum(biases), long - short))
     misfits, idle = [misfit_in(1)], (torch.atleast_1d(terrain.gradients[i]) == 0).all(-1, keepdim=True)
     if idle.any() and not idle.all():
         misfits += [(misfit, error) for misfit, error in [misfit_in(idle)] if misfit > MARGIN * error]
     misfit, error = max(misfits, key=lambda pair: pair[0] - MARGIN * pair[1])
     return _gap(float(terrain.reaches[i]), float(terrain.size), along, misfit, error)
+
+
+def _along_the_way(terrain: _Terrain, i: int, move: Tensor) -> tuple[Tensor, Tensor]:
+    """The backward's mean at both ends of a move, and its fourth difference times the move."""
+    ends, halfway = (terrain.on_both_sides({i: move}, times)[i] for times in (1, 0.5))
+    return ends, ((ends - 2 * 2 * halfway) / (2 + 1) + terrain.gradients[i]) * move
 
 
 def _read_carefully(terrain: _Terrain, i: int, move: Tensor) -> _Reading:
@@ -187,8 +195,10 @@ def _read_carefully(terrain: _Terrain, i: int, move: Tensor) -> _Reading:
     Outputs that change by only a few last digits may all be rounded the same way, which could explain any misfit.
     """
     middle = terrain.gradients[i]
-    ends, halfway = (terrain.on_both_sides({i: move}, times)[i] for times in (1, 0.5))
-    rough = ((ends - 2 * 2 * halfway) / (2 + 1) + middle) * move
+    ends, rough = _along_the_way(terrain, i, move)
+    if (kinked := rough.abs() > KERNEL_TARGET * (middle * move).abs().sum() / move.count_nonzero()).any():
+        move = move.masked_fill(kinked, 0)  # the entries that cross a kink stay behind
+        ends, rough = _along_the_way(terrain, i, move)
     rises, expected, grains = [], [], []
     for _ in range(DIRECTIONS):
         times = terrain.trial.noise.choices.uniform(1 - 1 / MARGIN, 1)
