@@ -34,7 +34,7 @@ def test_a_lost_tail_is_named_with_what_it_reaches(name, broken, dtypes):
 
 
 def test_a_pass_says_where_kinks_have_limited_it():
-    assert "Opaque.backward to errors in size" in str(run("shifted relu").reports[0])
+    assert "Opaque.backward to errors in size" in str(run("largest of four").reports[0])
     assert "errors in size" not in str(run("swish").reports[0])
 
 
@@ -58,6 +58,13 @@ def test_no_correct_one_fails_at_any_scale(name, dtype, power, seed):
     x = (torch.randn(16, 32) * 3.0**power).to(dtype).requires_grad_()
     report = check_function(kernel, x, parameters=kernel)
     assert report.verdict != "fail", report
+
+
+@pytest.mark.parametrize("seed", range(4, 8))
+def test_a_forward_that_all_but_jumps_does_not_fail(seed):
+    torch.manual_seed(seed)
+    x = (9 * torch.randn(16, 32)).half().requires_grad_()
+    assert check_function(Kernel("attention"), x).verdict != "fail"
 
 
 @pytest.mark.parametrize(("fault", "verdict"), [(right, "pass"), (too_large(0.05), "fail")])

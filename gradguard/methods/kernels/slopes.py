@@ -192,6 +192,7 @@ def _along_the_way(terrain: _Terrain, i: int, move: Tensor) -> tuple[Tensor, Ten
 def _read_carefully(terrain: _Terrain, i: int, move: Tensor) -> _Reading:
     """The backward's fourth difference shows kinks and its own rounding, and repeats the rounding of the forward.
 
+    A jump in the forward shows as another misfit at half the length.
     Outputs that change by only a few last digits may all be rounded the same way, which could explain any misfit.
     """
     middle = terrain.gradients[i]
@@ -200,16 +201,17 @@ def _read_carefully(terrain: _Terrain, i: int, move: Tensor) -> _Reading:
         move = move.masked_fill(kinked, 0)  # the entries that cross a kink stay behind
         ends, rough = _along_the_way(terrain, i, move)
     rises, expected, grains = [], [], []
-    for _ in range(DIRECTIONS):
-        times = terrain.trial.noise.choices.uniform(1 - 1 / MARGIN, 1)
+    for times in (0.5, *(terrain.trial.noise.choices.uniform(1 - 1 / MARGIN, 1) for _ in range(DIRECTIONS))):
         rise, made, grain = terrain.read({i: move}, times)
         rises.append(float(rise) / times)
         expected.append(float((_simpson(middle, ends, times) * made[i]).sum()) / times)
         grains.append(float(grain))
-    misfits = [rise - other for rise, other in zip(rises, expected, strict=True)]
-    if not isfinite(sum(misfits)):
+    halfway, *misfits = (rise - other for rise, other in zip(rises, expected, strict=True))
+    rises, expected, grains = rises[1:], expected[1:], grains[1:]
+    if not isfinite(sum(misfits, halfway)):
         return _Reading(0.0, 0.0, inf)
     scatter = max(stdev(misfits), float(terrain.rounding) / 2**0.5) / DIRECTIONS**0.5
+    jump = max(0.0, abs(halfway - mean(misfits)) - MARGIN * float(terrain.rounding))
     bias = min(abs(mean(misfits)), mean(grains) * abs(mean(expected))) if mean(grains) > 1 / MARGIN else 0.0
     bias = copysign(bias, slant := float(rough.sum())) + slant
-    return _Reading(mean(rises), mean(expected), hypot(scatter, float(norm(rough))), bias)
+    return _Reading(mean(rises), mean(expected), hypot(scatter, jump, float(norm(rough))), bias)
