@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PINNED := -c constraints.txt
 
-.PHONY: demo test test-devices test-kernels lint fuzz bench operators libraries versions install-check screenshot
+.PHONY: demo test test-devices test-hosts test-kernels lint fuzz bench operators libraries versions install-check screenshot
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -12,6 +12,9 @@ test: .venv/.test
 
 test-devices: .venv/.test .venv/.devices
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -q -n 2 tests/devices
+
+test-hosts: .venv/.test .venv/.hosts
+	$(BIN)/pytest -q -n 2 tests/hosts
 
 # Triton changes how PyTorch compiles, so it stays out of the main environment.
 test-kernels:

@@ -168,6 +168,11 @@ def is_compile_wrapper(frame: FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename.endswith("eval_frame.py")
 
 
+def compiled_from(module: nn.Module) -> nn.Module | None:
+    """The module inside, if this is what ``torch.compile`` has made of one."""
+    return module._modules.get("_orig_mod")
+
+
 def never_compile(function: Any) -> None:
     """Keep Dynamo out of ``function`` and of all that it calls, at no cost for each call."""
     frames = torch._C._dynamo.eval_frame

@@ -72,7 +72,8 @@ def test_ddp_spawn(monkeypatch):
         return [bits(p) for p in module.parameters()], Path("told-1").read_text()
 
     assert train(1.0, GradGuard(every_n_steps=1)) == (train(1.0)[0], "pass:None pass:None")
-    assert train(1.01, GradGuard(on_failure="stop"))[1] == "fail:middle"
+    assert train(1.01, guard := GradGuard(on_failure="stop"))[1] == "fail:middle"
+    assert [report.culprit.module for report in guard.reports] == ["middle"]
 
 
 @pytest.mark.parametrize("name", ["FSDPStrategy", "DeepSpeedStrategy"])

@@ -4,12 +4,14 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch import Tensor
 
 from gradguard.allow import Allowances, AllowEntry
 from gradguard.arguments import listed, suggesting_options
+from gradguard.guard.home import Home
 from gradguard.guard.host import Host
 from gradguard.guard.options import Options
 from gradguard.guard.run import Run
@@ -78,10 +80,13 @@ class Guard:
         )
         self._state = State(self._options)
         self._reports: deque[Report] = deque(maxlen=MOST_REPORTS)
+        self._home = Home()
 
     @property
     def reports(self) -> list[Report]:
         """The most recent reports, oldest first."""
+        if (sent := self._home.collect()) is not None:
+            self._reports = deque(sent, MOST_REPORTS)
         return list(self._reports)
 
     def state_dict(self) -> dict[str, Any]:
@@ -92,6 +97,10 @@ class Guard:
             self._state = State.load(self._options, state_dict)
         except ValueError as error:  # our bookkeeping is no reason to refuse a checkpoint
             say(f"starting afresh, as the guard's state in this checkpoint cannot be read: {error}.", logging.WARNING)
+
+    def _focus_on(self, tensors: Sequence[str], backward: int) -> None:
+        """For a recheck."""
+        self._options = replace(self._options, must_check=tuple(tensors), only_backward=backward)
 
     def _begin(self, host: Host, *, resumed: bool) -> Run:
         if not resumed:

@@ -50,6 +50,16 @@ class Host(ABC):
     def scaler(self) -> Any:
         return None
 
+    def loss_scale(self) -> float:
+        """What the loss was multiplied by on its way to the backward pass that has just ended."""
+        scaler = self.scaler()
+        return float(scaler.get_scale() if scaler else 1.0) / self.accumulated()
+
+    @property
+    def loss_trains_all(self) -> bool:
+        """Whether each loss owes a gradient to every optimized parameter that it depends on."""
+        return self.one_loss
+
     def surroundings(self) -> Mapping[str, Any]:
         """Objects besides the model whose tensors a step may both read and write, by name."""
         return {}

@@ -30,10 +30,12 @@ class RealStep:
         if isinstance(self.start, Start):
             self.start.listener.turn(on=on)
 
-    def loss_behind(self, scaled: Tensor) -> float:
+    def loss_behind(self, scaled: Tensor | None) -> float:
         """The loss as a number, if ``scaled``, which went into backward, really is ``scale`` times it."""
         if self.loss is None or self.loss.numel() != 1:
             raise Abort("the loss has more than one element. Reduce it to a scalar before backward.")
+        if scaled is None:
+            return float(self.loss)
         loss, given, form = float(self.loss), float(scaled.detach()), torch.finfo(scaled.dtype)
         as_expected = isclose(given, loss * self.scale, rel_tol=MARGIN * form.eps, abs_tol=form.tiny)
         if isfinite(given) and isfinite(loss) and not as_expected:

@@ -38,8 +38,12 @@ class Reporter:
         if strays := [name for name in names if self._told.first_time(f"stray {name}")]:
             self.warn(
                 f"a gradient is computed for {count(len(strays), 'parameter')} that no optimizer holds: "
-                f"{some_of(strays)}. Add them in configure_optimizers, or set requires_grad=False."
+                f"{some_of(strays)}. Give them to one, or set requires_grad=False."
             )
+
+    def warn_once(self, text: str) -> None:
+        if self._told.first_time(text):
+            self.warn(text)
 
     def warn(self, text: str) -> None:
         if self._speaks:

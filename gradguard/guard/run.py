@@ -46,7 +46,7 @@ class Run:
         self._watch = Watch(self._checker, state.announcements, host.device)
         self._outcomes = Outcomes(host, options, state.announcements, reports)
         self._real: RealStep | None = None
-        self._capture: tuple[Capture, Tensor] | None = None
+        self._capture: tuple[Capture, Tensor | None] | None = None
         self._first_gradients: FirstGradients | None = None
         self._hooks = ExitStack()
         self._last: Report | None = None
@@ -66,7 +66,7 @@ class Run:
         self._watching = (self._options.watch_nonfinite or self._due) and self._host.scaler() is None
         if looks_around := self._due or batch % LOOK_AROUND_EVERY == 0:
             self._selection.look_around()
-        return looks_around or self._watching or bool(self._first_gradients) or not self._host.one_loss
+        return looks_around or self._watching or bool(self._first_gradients) or not self._host.loss_trains_all
 
     def step_begins(self, arguments: tuple[Any, ...]) -> None:
         """The last moment before the user's code, after every hook that may change the batch or the generators."""
@@ -87,8 +87,8 @@ class Run:
         if isinstance(loss, Tensor):
             self._real.loss = loss.detach().clone() if self._due else loss.detach()
 
-    def backward_begins(self, scaled: Tensor, loss: Tensor) -> None:
-        """``scaled`` is what goes into backward, and ``loss`` the same before any loss scaler."""
+    def backward_begins(self, scaled: Tensor | None, loss: Tensor) -> None:
+        """``loss`` is from before any scaler, and ``scaled`` what goes into backward, unless the host measures that."""
         real, ordinal = self._real, self._backwards
         self._backwards += 1
         if real is not None and not self._host.one_loss:
@@ -97,6 +97,11 @@ class Run:
             with self._clock.charging():
                 capture = self._new_capture()
             self._capture = self._hooks.enter_context(capture), scaled
+
+    def backward_was_another(self) -> None:
+        """The pass that had begun has ended without reaching this step's loss."""
+        self._hooks.close()
+        self._backwards, self._capture = self._backwards - 1, None
 
     def backward_ends(self) -> None:
         self._hooks.close()
@@ -149,6 +154,9 @@ class Run:
             uncovered = [name for name in wanted if name not in self._coverage.covered]
             self._outcomes.reporter.conclude(uncovered, len(wanted), schedule.overhead, early=schedule.is_in_debt)
 
+    def warn_once(self, text: str) -> None:
+        self._outcomes.reporter.warn_once(text)
+
     def _new_capture(self) -> Capture:
         host = self._host
         sample = self._coverage.sample(
@@ -157,7 +165,7 @@ class Run:
         size = sum(_torch.local_part(tensor).nbytes for tensor in sample.values())
         return Capture(sample, grad_is_local=host.world_size == 1, parks=size > room_beside_backward(host.device))
 
-    def _check(self, real: RealStep, capture: Capture, scaled: Tensor) -> Report | None:
+    def _check(self, real: RealStep, capture: Capture, scaled: Tensor | None) -> Report | None:
         """None if the check is put off to a later batch."""
         options, selection = self._options, self._selection
         selection.updated_in_backward |= capture.updated
@@ -177,14 +185,13 @@ class Run:
         self._outcomes.reporter.warn_of_strays(strays)
         return self._coverage.noting_shortage(report)
 
-    def _backprop(self, real: RealStep, capture: Capture, scaled: Tensor) -> Backprop:
+    def _backprop(self, real: RealStep, capture: Capture, scaled: Tensor | None) -> Backprop:
         if not all(map(torch.nn.parameter.is_lazy, self._selection.lazy)):
             raise Abort("the step has just built a lazy layer, which a replay cannot do again.", Trouble.THIS_BATCH)
         if not capture.parameters:
             reason = "no parameter that requires a gradient is left by include and exclude, or can be read."
             raise Abort(reason, Trouble.THIS_BATCH)
-        scaler = self._host.scaler()
-        real.scale = (scaler.get_scale() if scaler else 1.0) / self._host.accumulated()
+        real.scale = self._host.loss_scale()
         return self._selection.answerable(capture.result(real.loss_behind(scaled), real.scale), capture.parameters)
 
     def _look_for_first_gradients(self) -> None:

@@ -67,7 +67,7 @@ class Selection:
             self._first = 0
 
     def before_update(self, optimizer: Any) -> None:
-        if not self._host.one_loss:
+        if not self._host.loss_trains_all:
             for parameter in parameters_of([optimizer]):
                 missing = parameter.requires_grad and parameter.grad is None
                 (self._left_out.add if missing else self._left_out.discard)(id(parameter))
@@ -81,7 +81,7 @@ class Selection:
         due = {
             name
             for name in self.optimized() & sample.keys()
-            if self._host.one_loss or id(sample[name]) in self._left_out
+            if self._host.loss_trains_all or id(sample[name]) in self._left_out
         }
         return replace(backprop, gradients={n: g for n, g in backprop.gradients.items() if g is not None or n in due})
 

@@ -1,5 +1,6 @@
 """The callback, which turns Lightning's hooks into the guard's events."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -7,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradguard.errors import GradGuardWarning
 from gradguard.guard.guard import Guard
 from gradguard.guard.outcome import Halt
 from gradguard.guard.run import Run
@@ -50,6 +52,19 @@ class GradGuard(Guard, _lightning.Callback):
         events, self._events = self._events, None
         if events:
             events.end(finished=finished)
+            if events.is_first_rank:
+                self._home.send(self._reports)
+
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        """A hook of Hugging Face's."""
+        raise TypeError("GradGuard is for Lightning's Trainer. In Hugging Face's, use gradguard.TransformersGuard.")
+
+    on_train_begin = on_init_end
+
+    def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
+        """A hook of Fabric's."""
+        text = "gradguard: GradGuard checks nothing under Fabric. Use gradguard.LoopGuard in the loop instead."
+        warnings.warn(text, GradGuardWarning, stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_events": None}
@@ -60,6 +75,7 @@ class _Events:
 
     def __init__(self, trainer: Any, run: Run, *, may_halt: bool) -> None:
         self._trainer, self._run, self._may_halt, self._patches = trainer, run, may_halt, Patches()
+        self.is_first_rank: bool = trainer.is_global_zero
         self._loss: Tensor | None = None
         self._after_fit: Callable[[], None] = lambda: None
 

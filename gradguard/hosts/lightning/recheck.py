@@ -1,61 +1,29 @@
-"""Repeat a failed check from its evidence folder, to confirm a fix."""
+"""Stage a failed batch once more in a ``Trainer`` of its own."""
 
-import logging
-import os
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.parameter import is_lazy
 
-from gradguard.decide.reporting import inconclusive
 from gradguard.hosts.lightning import _lightning
 from gradguard.hosts.lightning.callback import GradGuard
 from gradguard.hosts.patches import Patches
-from gradguard.outputs.evidence import Evidence, read_evidence
-from gradguard.report import GRAVITY, Report
-from gradguard.step.generators import GlobalGenerators
+from gradguard.outputs.evidence import Evidence
 from gradguard.tensors import named_tensors, overwrite
 
 
-def recheck(folder: str | os.PathLike[str], module: Any, **options: Any) -> Report:
-    """Check ``module``'s code on the batch, weights and random state that an evidence folder holds.
+class Restaged:
+    def __init__(self, module: Any, evidence: Evidence) -> None:
+        if (package := _lightning.package_of(module)) is None:
+            raise TypeError(f"recheck needs the LightningModule that was training, but got a {type(module).__name__}")
+        self._module, self._evidence, self._package = module, evidence, package
 
-    ``options`` are ``GradGuard``'s, such as ``allow``. The module gets its own weights back afterwards.
-    """
-    evidence, package = read_evidence(folder), _lightning.package_of(module)
-    if package is None:
-        raise TypeError(f"recheck needs the LightningModule that was training, but got a {type(module).__name__}")
-    if evidence.setup["sharded"]:
-        raise ValueError(f"{folder} holds one rank's shards. Load a checkpoint and its batch with check_model instead.")
-    tensors = _matching_tensors(module, evidence)
-    fixed = {"every_n_steps": 1, "on_failure": "warn", "evidence": False, "alerts": ()}
-    guard, generators = _Rechecking(**{**options, **fixed}), GlobalGenerators(evidence.generators.devices)
-    # Freezing a parameter is one of the fixes.
-    trained = [name for name in evidence.report["broken"] if name not in tensors or tensors[name].requires_grad]
-    guard.focus_on(trained, evidence.setup["backward"])
-    own = {name: tensor.detach().clone() for name, tensor in tensors.items() if not is_lazy(tensor)}
-    try:
-        with _quietly():
-            _trainer(package, evidence, guard).fit(module, _OneBatch())
-    finally:
-        generators.restore()
-        for name, tensor in named_tensors(module).items():
-            if name in own:
-                tensor.data, tensor.grad = own[name], None
-    nothing = inconclusive("the step did not reach the backward pass that failed, or that pass could not be checked.")
-    report = max(guard.reports, key=lambda report: GRAVITY[report.verdict], default=nothing)
-    return replace(report, step=evidence.report.get("step"), _workings=replace(report._workings, consequence=""))
+    def guard(self, options: dict[str, Any]) -> GradGuard:
+        return GradGuard(**options)
 
-
-class _Rechecking(GradGuard):
-    def focus_on(self, tensors: list[str], backward: int) -> None:
-        self._options = replace(self._options, must_check=tuple(tensors), only_backward=backward)
+    def run(self, guard: GradGuard) -> None:
+        _trainer(self._package, self._evidence, guard).fit(self._module, _OneBatch())
 
 
 def _trainer(package: ModuleType, evidence: Evidence, guard: GradGuard) -> Any:
@@ -72,28 +40,6 @@ def _trainer(package: ModuleType, evidence: Evidence, guard: GradGuard) -> Any:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The report says it all, and remarks on this one-batch fit would only mislead."""
-    disabled = logging.root.manager.disable
-    logging.disable(max(disabled, logging.INFO))
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(disabled)
-
-
-def _matching_tensors(module: Any, evidence: Evidence) -> dict[str, Tensor]:
-    tensors = named_tensors(module)
-    for name, saved in evidence.weights.items():
-        if name not in tensors or tensors[name].shape != saved.shape:
-            found = f"shape {tuple(tensors[name].shape)}" if name in tensors else "no such tensor"
-            raise ValueError(f"the evidence has {name} with shape {tuple(saved.shape)}, and this module has {found}")
-    return tensors
 
 
 class _OneBatch:

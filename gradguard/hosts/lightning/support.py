@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gradguard import _torch
 from gradguard.hosts.lightning import _lightning
+from gradguard.hosts.support import ELSEWHERE, unsupported_model
 
 
 def unsupported(trainer: Any, module: Any) -> str | None:
@@ -12,12 +12,7 @@ def unsupported(trainer: Any, module: Any) -> str | None:
     untried = ("DeepSpeedStrategy", "FSDPStrategy")
     kinds = [kind.__name__ for kind in type(strategy).__mro__]
     if any(kind in untried for kind in kinds) or not any(kind in tried for kind in kinds):
-        return (
-            f"{kinds[0]} is not supported yet. Run a few steps on one device, "
-            "or with DDP or FSDP2, to check this model."
-        )
-    if strategy.root_device.type == "xla":
-        return "XLA is not supported. Run a few steps on a CPU or a GPU to check this model."
+        return f"{kinds[0]} is not supported yet. {ELSEWHERE}"
     plugin = type(trainer.precision_plugin).__name__
     if "TransformerEngine" in plugin:
         return f"{plugin} is not supported yet. Run a few steps at precision='bf16-mixed' to check this model."
@@ -26,14 +21,4 @@ def unsupported(trainer: Any, module: Any) -> str | None:
             "a training_step that takes dataloader_iter fetches its own batches, "
             "which cannot be fetched again. Take batch instead."
         )
-    if not all(_is_row_sharded(p, trainer.world_size) for p in module.parameters() if _torch.is_sharded(p)):
-        return (
-            "tensor parallelism and hybrid sharding are not supported yet. "
-            "Run a few steps with fully_shard alone to check this model."
-        )
-    return None
-
-
-def _is_row_sharded(parameter: Any, ranks: int) -> bool:
-    placements = parameter.placements
-    return len(placements) == 1 and placements[0].is_shard(0) and parameter.device_mesh.size() == ranks
+    return unsupported_model([module], strategy.root_device, trainer.world_size)

@@ -1,0 +1,137 @@
+"""Turn a loop's steps, backward passes and updates into the guard's events."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard import _torch
+from gradguard.guard.outcome import Halt
+from gradguard.guard.run import Run
+from gradguard.guard.selection import parameters_of
+from gradguard.hosts.loop.host import LoopHost, loss_in
+from gradguard.hosts.patches import Patches
+from gradguard.replay.context import is_checking
+from gradguard.tensors import tensors_in
+
+PATIENCE = 3
+"""Steps without any backward pass before the user hears of it."""
+NO_BACKWARD = (
+    "the guard has seen no backward pass of a loss that its step returned, so nothing is being checked. "
+    "The step must compute the loss and return it, and backward must follow outside the step."
+)
+NO_UPDATE = (
+    "the weights move, and none of the guard's optimizers has stepped. Give it every optimizer that trains the model, "
+    "or it cannot keep a gradient that is not finite from being applied."
+)
+
+
+class LoopEvents:
+    """PyTorch has no hook around a backward pass, so ``torch.autograd.backward`` is wrapped while a loss awaits one."""
+
+    def __init__(self, host: LoopHost, run: Run, batches: int) -> None:
+        self.host, self._run, self.batches, self._first = host, run, batches, batches
+        self.should_stop = self._is_open = self._has_seen_backward = False
+        self._lasting, self._awaiting = Patches(), Patches()
+        self._updates, self._updates_before = Counter[int](), host.updates
+        self._versions: list[int] | None = None
+        for optimizer in host.optimizers():
+            with suppress(AttributeError):  # wrappers such as Lookahead often skip Optimizer.__init__
+                self._lasting.keep(optimizer.register_step_pre_hook(self._before_update))
+                self._lasting.keep(optimizer.register_step_post_hook(self._after_update))
+
+    def step(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_checking() or self.should_stop or not torch.is_grad_enabled():
+            return step(*args, **kwargs)
+        self._end_batch()
+        self._look_for_misuse()
+        self.batches, self._is_open = self.batches + 1, True
+        if not self._run.batch_begins(self.batches - 1):
+            return step(*args, **kwargs)
+        self._run.step_begins(self.host.arguments_of(step, args, kwargs))
+        try:
+            loss = loss_in(result := step(*args, **kwargs))
+        except BaseException:
+            self._run.step_ends(None)
+            raise
+        self._run.step_ends(loss)
+        if isinstance(loss, Tensor) and loss.grad_fn is not None:
+            self._await_backward(loss)
+        return result
+
+    def close(self, *, finished: bool) -> None:
+        self._lasting.remove()
+        self._end_batch()
+        self._run.run_ends(finished=finished)
+        self.host.close()
+
+    def _await_backward(self, loss: Tensor) -> None:
+        node, value, thread, scales = loss.grad_fn, loss.detach(), threading.get_ident(), list[Tensor]()
+
+        def backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+            if threading.get_ident() != thread or _torch.running_node() is not None:
+                return original(tensors, *args, **kwargs)
+            self._run.backward_begins(None, value)
+            original(tensors, *args, **kwargs)
+            if not scales:
+                return self._run.backward_was_another()
+            self._awaiting.remove()
+            self._has_seen_backward = True
+            self.host.scale = scales[0] if _leads_only_to(node, tensors_in(tensors)) else None
+            with self._halting():
+                self._run.backward_ends()
+            self._versions = None if self._updates else self._weight_versions()
+            return None
+
+        self._awaiting.keep(loss.register_hook(lambda gradient: scales.append(gradient.detach().clone())))
+        self._awaiting.wrap(torch.autograd, "backward", backward)
+
+    def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not (self._has_seen_backward or self.host.unsupported or any(map(callable, (*args[1:], *kwargs.values())))):
+            self._run.warn_once(NO_BACKWARD)
+        if self._is_open and not self.should_stop:
+            with self._halting():
+                self._run.update_begins(optimizer)
+        for parameter in parameters_of([optimizer]) if self.should_stop else ():
+            parameter.grad = None  # an optimizer passes over these
+
+    def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._updates[id(optimizer)] += 1
+        self.host.updates = self._updates_before + max(self._updates.values())
+
+    def _end_batch(self) -> None:
+        self._awaiting.remove()
+        if self._is_open:
+            self._is_open = False
+            self._run.batch_ends()
+
+    def _look_for_misuse(self) -> None:
+        if self.batches - self._first == PATIENCE and not (self._has_seen_backward or self.host.unsupported):
+            self._run.warn_once(NO_BACKWARD)
+        if not self._updates and self._versions is not None and self._versions != self._weight_versions():
+            self._run.warn_once(NO_UPDATE)
+
+    def _weight_versions(self) -> list[int]:
+        return [_torch.version(parameter) for parameter in self.host.model.parameters() if parameter.requires_grad]
+
+    @contextmanager
+    def _halting(self) -> Iterator[None]:
+        try:
+            yield
+        except Halt:
+            self.should_stop = True
+
+
+def _leads_only_to(node: Any, roots: list[Tensor]) -> bool:
+    """Whether what went into backward is a function of that loss alone, such as a multiple of it."""
+    pending: list[Any] = [root.grad_fn for root in roots]
+    while pending:
+        if (current := pending.pop()) is not node:
+            if current is None or not current.next_functions:
+                return False
+            pending += [earlier for earlier, _ in current.next_functions if earlier is not None]
+    return True

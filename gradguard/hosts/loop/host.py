@@ -1,0 +1,133 @@
+"""A loop, as the guard sees it."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradguard.errors import Abort, Trouble
+from gradguard.guard.host import Host
+from gradguard.hosts.loop.wrappers import bypassing_ddp, innermost, layers_of
+from gradguard.hosts.support import unsupported_model
+from gradguard.step.step import See
+
+_THE_MODEL = "<the model>"
+"""Stands for it among the step's arguments, which are stored as evidence."""
+
+
+def loss_in(result: Any) -> Any:
+    if isinstance(result, Mapping):
+        return result.get("loss")
+    return result[0] if isinstance(result, tuple | list) and result else result
+
+
+def call(step: Callable[..., Any], arguments: tuple[Any, ...], model: nn.Module) -> Any:
+    """The reverse of ``LoopHost.arguments_of``."""
+    batch, is_alone = arguments
+    if is_alone:
+        return step(batch)
+    args = [model if isinstance(value, str) and value == _THE_MODEL else value for value in batch["args"]]
+    return step(*args, **batch["kwargs"])
+
+
+class LoopHost(Host):
+    def __init__(self, model: nn.Module, optimizers: Sequence[Any], log_dir: str | None) -> None:
+        self.layers = layers_of(model)
+        self.model, self._given, self._log_dir = self.layers[-1], model, log_dir
+        self._optimizers = [innermost(optimizer) for optimizer in optimizers]
+        self.device = next((parameter.device for parameter in self.model.parameters()), torch.device("cpu"))
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.rank, self.world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        self.unsupported = unsupported_model(self.layers, self.device, self.world_size)
+        self.updates = 0
+        self.step: Callable[..., Any] = print
+        self.scale: Tensor | None = None
+        """The gradient that reached the loss. None if the backward pass had other terms too."""
+        self._autocast: torch.dtype | None = None
+
+    def arguments_of(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """A step is about to run. The guard takes the first of these for the batch."""
+        self.step, kind = step, self.device.type
+        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        if len(args) == 1 and not kwargs and not isinstance(args[0], nn.Module):
+            return args[0], True
+        models = [value for value in args if isinstance(value, nn.Module) and layers_of(value)[-1] is self.model]
+        self._given = models[0] if models else self._given
+        return {"args": [_THE_MODEL if value is self._given else value for value in args], "kwargs": kwargs}, False
+
+    @property
+    def loss_trains_all(self) -> bool:
+        return len(self._optimizers) == 1
+
+    def optimizers(self) -> Sequence[Any]:
+        return self._optimizers
+
+    def step_number(self) -> int:
+        return self.updates
+
+    def run_again(self, arguments: tuple[Any, ...], backward: int, see: See) -> Tensor:
+        loss = self.run_quietly(lambda: loss_in(call(see(self.step), see(arguments), see(self._given))), see)
+        if not isinstance(loss, Tensor):
+            raise Abort("the step returns no loss when it runs again.", ways_out=True)
+        return loss
+
+    def run_quietly(self, compute: Callable[[], Tensor], see: See) -> Tensor:
+        with bypassing_ddp():
+            return compute()
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self._autocast, enabled=self._autocast is not None)
+
+    def loss_scale(self) -> float:
+        if self.scale is None:
+            raise Abort("backward was given more than the step's loss. Add the other terms inside the step.")
+        if self.scale.numel() == 1 and not self.scale:
+            raise Abort("the loss is multiplied by zero on its way to backward.", Trouble.THIS_BATCH)
+        return float(self.scale.sum())
+
+    def surroundings(self) -> Mapping[str, Any]:
+        return {"step": self.step, "model": self._given}
+
+    def is_own(self, value: object) -> bool:
+        return any(value is writer for writer in vars(self).get("_writers", ()))
+
+    @cached_property
+    def _writers(self) -> list[Any]:
+        from torch.utils.tensorboard import SummaryWriter  # it takes a second
+
+        return [SummaryWriter(self._log_dir)] if self._log_dir is not None and self.rank == 0 else []
+
+    def tensorboard_writers(self) -> list[Any]:
+        return [] if self._log_dir is None else self._writers
+
+    def loggers(self) -> Sequence[Any]:
+        return [_Scalars(writer) for writer in self.tensorboard_writers()]
+
+    def log_folder(self) -> str:
+        return self._log_dir or os.getcwd()
+
+    def setup(self) -> dict[str, Any]:
+        autocast = self._autocast and str(self._autocast).removeprefix("torch.")
+        scale = 1.0 if self.scale is None else float(self.scale.sum())
+        evaluating = [name for name, part in self.model.named_modules() if not part.training]
+        return {"host": "loop", "autocast": autocast, "scale": scale, "evaluating": evaluating}
+
+    def close(self) -> None:
+        for writer in vars(self).get("_writers", ()):
+            writer.close()
+
+
+class _Scalars:
+    def __init__(self, writer: Any) -> None:
+        self._writer = writer
+
+    def log_metrics(self, scalars: Mapping[str, float], step: int) -> None:
+        for tag, value in scalars.items():
+            self._writer.add_scalar(tag, value, step)
+
+    def save(self) -> None:
+        self._writer.flush()

@@ -1,0 +1,42 @@
+"""See through what DDP, ``torch.compile``, Fabric and Accelerate put around a model and its optimizers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradguard import _torch
+from gradguard.tensors import map_tensors
+
+_HOLD_A_MODULE = frozenset({"DistributedDataParallel", "DataParallel", "_FabricModule", "DeepSpeedEngine"})
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """From the outermost wrapper to the user's own model."""
+    inner: Any = _torch.compiled_from(model)
+    if inner is None and not _HOLD_A_MODULE.isdisjoint(kind.__name__ for kind in type(model).__mro__):
+        inner = model.module
+    return [model] if inner is None else [model, *layers_of(inner)]
+
+
+def innermost(optimizer: Any) -> Any:
+    """The one whose ``step`` moves the weights. A wrapper skips it while gradients accumulate."""
+    inner = getattr(optimizer, "optimizer", None)
+    return innermost(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
+
+
+@contextmanager
+def bypassing_ddp() -> Iterator[None]:
+    """Its forward would arm the reducer for a backward pass that never comes."""
+
+    def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+        if ddp.device_ids:
+            args, kwargs = map_tensors(lambda t: t.to(torch.device(ddp.device_type, ddp.device_ids[0])), (args, kwargs))
+        return ddp.module(*args, **kwargs)
+
+    with patch.object(DistributedDataParallel, "forward", forward):
+        yield
