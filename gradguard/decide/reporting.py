@@ -13,7 +13,7 @@ from gradguard.message import some_of
 from gradguard.report import Cut, Distance, Jacobians, Report, Site, Workings
 
 WAYS_OUT = "Skip side effects while gradguard.is_checking() is true"
-IN_TRAINING = f"{WAYS_OUT}, or supply the loss to check with GradGuard(loss_fn=...)"
+IN_TRAINING = f"{WAYS_OUT}, or supply the loss to check with the guard's loss_fn="
 
 
 @dataclass

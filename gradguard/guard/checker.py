@@ -100,9 +100,7 @@ class Checker:
         report = check(self._step(start, arguments, 0, peers, self._options.loss_fn), names, terms, self.hints, seed)
         supplied = self._options.loss_fn is not None and report.verdict != "inconclusive"
         return (
-            report._with_note("The loss that was checked is loss_fn's, and not training_step's.")
-            if supplied
-            else report
+            report._with_note("The loss that was checked is loss_fn's, and not the step's own.") if supplied else report
         )
 
     def _check_part(self, arguments: tuple[Any, ...], names: list[str], terms: Terms, seed: int) -> Report:

@@ -17,6 +17,8 @@ class Host(ABC):
 
     model: nn.Module
     device: torch.device
+    usage = "GradGuard({})"
+    """How a message shows the call that takes an option."""
     trainer: Any = None
     """The object through which a step reaches the optimizers and the data. What it holds is rewound too."""
     rank, world_size = 0, 1

@@ -72,10 +72,8 @@ class Reporter:
 
     def _remark_on_pass(self, report: Report, new_cuts: list[Cut], *, cleared: bool) -> None:
         for cut in new_cuts:
-            self.warn(
-                f"a cut in {describe_cut(cut)}. If it is deliberate: "
-                f'GradGuard(allow=["{os.path.basename(cut.location)}"])'
-            )
+            remedy = self._host.usage.format(f'allow=["{os.path.basename(cut.location)}"]')
+            self.warn(f"a cut in {describe_cut(cut)}. If it is deliberate: {remedy}")
         if not report.checked and self._told.first_time("no gradient"):
             self.warn(
                 f"no sampled parameter had a gradient at step {report.step}, and none was due: the loss is flat there."

@@ -210,7 +210,8 @@ class Run:
             self._schedule.hurry()
 
     def _settle(self, report: Report, real: RealStep | None, *, blind: bool = False) -> None:
-        self._last = report = replace(report, step=self._host.step_number())
+        workings = replace(report._workings, usage=self._host.usage.format("allow=[{}]"))
+        self._last = report = replace(report, step=self._host.step_number(), _workings=workings)
         coverage, overhead = self._coverage.share(self._selection.wanted()), self._clock.overhead
         with self._clock.charging():
             self._outcomes.settle(report, real, coverage, overhead, blind=blind)

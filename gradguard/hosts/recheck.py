@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,10 +32,9 @@ def recheck(folder: str | os.PathLike[str], module: Any, *, step: Any = None, **
     """
     evidence = read_evidence(folder)
     if (evidence.setup.get("host") == "loop") != (step is not None):
-        needs = "no step=" if step is not None else "step=: the step function, or the Hugging Face Trainer"
-        raise TypeError(
-            f"{folder} comes from {'Lightning' if step is not None else 'a loop'}, so recheck takes {needs}"
-        )
+        if step is None:
+            raise TypeError(f"{folder} is from a loop, so recheck needs step=: its function, or its Trainer")
+        raise TypeError(f"{folder} is from Lightning, so recheck takes no step=")
     if step is None:
         from gradguard.hosts.lightning.recheck import Restaged
 
@@ -88,9 +88,7 @@ class _Looped:
                 part.training = name not in evidence.setup["evaluating"]
             with guard, torch.enable_grad():
                 with torch.autocast(device.type, dtype and getattr(torch, dtype), enabled=dtype is not None):
-                    result = call(
-                        lambda *args, **kwargs: guard.run(self._step, *args, **kwargs), arguments, self._module
-                    )
+                    result = call(partial(guard.run, self._step), arguments, self._module)
                 (loss_in(result) * evidence.setup["scale"]).backward()
         finally:
             for part, training in modes:

@@ -23,6 +23,8 @@ _AUTOCAST = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 class TransformersHost(LoopHost):
+    usage = "TransformersGuard({})"
+
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer.model_wrapped, [trainer.optimizer], None)
         self.trainer, accelerator = trainer, trainer.accelerator

@@ -40,7 +40,6 @@ class Block:
     arguments: Any
     moment: Moment
     is_module: bool
-    within_module: bool
     versions: list[int]
     saved: list[ReferenceType[Saved]] = field(default_factory=list)
     has_met_module: bool = False
@@ -92,6 +91,8 @@ class Blocks:
 
     @contextmanager
     def checkpoint(self, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        """The user's own choice of a block takes the place of any module around it."""
+        self._open, self._calls = [block for block in self._open if not block.is_module], [None] * len(self._calls)
         block = self._begin(run, (args, kwargs), is_module=False)
         try:
             yield
@@ -101,7 +102,7 @@ class Blocks:
 
     def _module_begins(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         outer = self._open[-1] if self._open else None
-        is_block = self.is_in_forward() and _is_only_data((args, kwargs)) and not (outer and outer.within_module)
+        is_block = self.is_in_forward() and _is_only_data((args, kwargs)) and not (outer and outer.is_module)
         if outer is not None:
             is_the_checkpoint = not (outer.saved or outer.has_met_module) and any(True for _ in module.children())
             is_block, outer.has_met_module = is_block and not is_the_checkpoint, True
@@ -116,9 +117,8 @@ class Blocks:
                 self._drop(block)
 
     def _begin(self, run: Callable[..., Any], arguments: Any, *, is_module: bool) -> Block:
-        within_module = is_module or any(block.within_module for block in self._open)
         with _torch.unobserved():
-            block = Block(run, _copied(arguments), self._now(), is_module, within_module, _versions(arguments))
+            block = Block(run, _copied(arguments), self._now(), is_module, _versions(arguments))
         self._open.append(block)
         return block
 

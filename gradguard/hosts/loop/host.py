@@ -35,6 +35,8 @@ def call(step: Callable[..., Any], arguments: tuple[Any, ...], model: nn.Module)
 
 
 class LoopHost(Host):
+    usage = "LoopGuard(..., {})"
+
     def __init__(self, model: nn.Module, optimizers: Sequence[Any], log_dir: str | None) -> None:
         self.layers = layers_of(model)
         self.model, self._given, self._log_dir = self.layers[-1], model, log_dir
