@@ -35,6 +35,7 @@ from tests.helpers import (
     line_of,
     sound_and_caught,
 )
+from tests.hosts import loops
 from tests.opaque import Kernel, too_large
 
 RANK = int(os.environ.get("RANK", 0))
@@ -157,6 +158,20 @@ def a_16_bit_kernel_that_is_wrong_on_one_rank_of_a_joint_loss():
         lambda: Joint(Kernel("swish", too_large(0.05 * RANK))), data=own_batches, trainer=ddp(), precision="bf16-mixed"
     )
     assert_names(run)
+
+
+@scenario
+def a_loop_under_ddp_and_under_fsdp2():
+    def train(wrap, factor, options):
+        model = wrap(loops.Model(factor))
+        guard = loops.plain(model, options, own_batches())
+        return [bits(p) for p in model.parameters()], guard and guard.reports
+
+    for wrap in (nn.parallel.DistributedDataParallel, fully_shard):
+        weights, reports = train(wrap, 1.0, {"every_n_steps": 1})
+        assert weights == train(wrap, 1.0, None)[0] and [r.verdict for r in reports] == ["pass"] * 3, reports
+        (report,) = train(wrap, 1.02, {"on_failure": "stop", "evidence": False})[1]
+        assert report.culprit.module == "middle", report
 
 
 @scenario

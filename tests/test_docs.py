@@ -11,14 +11,20 @@ from tests.helpers import ROOT, Net, batches, loader
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
-def test_the_code_on_a_page_runs(page, monkeypatch):
-    monkeypatch.setenv("SLACK_WEBHOOK", "http://127.0.0.1:9/unused")
-    scope = {"model": Net(), "data": loader(batches()), "Net": Net}
+def run_page(page, **scope):
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(block, page.name, "exec"), scope)
+    return scope
+
+
+WITH_CODE = [page for page in PAGES if "```python" in page.read_text() and page.name != "hosts.md"]
+"""That one needs other packages, and ``tests/hosts`` runs it."""
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+def test_the_code_on_a_page_runs(page, monkeypatch):
+    monkeypatch.setenv("SLACK_WEBHOOK", "http://127.0.0.1:9/unused")
+    scope = run_page(page, model=Net(), data=loader(batches()), Net=Net)
     assert "gradguard" in " ".join(str(getattr(value, "__module__", value)) for value in scope.values())
 
 

@@ -1,0 +1,131 @@
+"""``LoopGuard`` in plain PyTorch. ``tests/hosts`` has the suite that every host shares."""
+
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from gradguard import GradGuardWarning, LoopGuard
+from tests.helpers import ROOT, Fault, Net, Run, batches, bits
+from tests.test_zoo import assert_located
+from tests.zoo.faults import CASES
+from tests.zoo.healthy import HEALTHY
+from tests.zoo.stock import STOCK
+
+WARN = {"every_n_steps": 1, "on_failure": "warn", "evidence": False}
+
+
+def train(model, step, data, backward=torch.Tensor.backward, **options):
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 3e-3)
+    with LoopGuard(model, optimizer, **WARN | options) as guard:
+        for batch in data:
+            backward(guard.run(step, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+    return guard
+
+
+def verdicts(guard):
+    return [report.verdict for report in guard.reports]
+
+
+def through_a_loop(build, case):
+    holder, generator = nn.ModuleDict({"model": build()}), torch.Generator().manual_seed(0)
+    data = [case.batch(generator) for _ in range(41)]
+    return Run(train(holder, lambda batch: holder.model(*batch), data, every_n_steps=40).reports, holder, None)
+
+
+@pytest.mark.parametrize("case", HEALTHY, ids=lambda case: case.name)
+def test_the_zoos_correct_models_pass(case):
+    run = through_a_loop(case.build, case)
+    assert run.verdicts == ["pass"] * 2 and all(bool(report.cuts) == case.cut for report in run.reports)
+
+
+@pytest.mark.parametrize("case", [*CASES, *STOCK], ids=lambda case: case.name)
+def test_the_zoos_faults_are_located(case):
+    assert_located(through_a_loop(partial(case.build, True), case), case)
+
+
+@pytest.mark.parametrize("wrap", [lambda loss: (loss, 1), lambda loss: {"loss": loss}])
+def test_a_step_may_return_more_take_the_model_and_keep_notes(wrap):
+    model, notes = Net(), []
+    guard = LoopGuard(model, torch.optim.SGD(model.parameters()), every_n_steps=1)
+
+    def step(model, *, batch):
+        notes.append(len(batch))
+        return wrap(model.loss(batch))
+
+    result = guard.run(step, model, batch=batches(1)[0])
+    (result["loss"] if isinstance(result, dict) else result[0]).div_(4).backward()
+    guard.close()
+    assert verdicts(guard) == ["pass"] and notes == [2]
+    assert torch.autograd.backward.__module__ == "torch.autograd"
+
+
+def test_a_term_that_is_added_outside_the_step_accuses_nobody():
+    model = Net()
+    guard = train(model, model.loss, batches(1), lambda loss: (loss + 1e-9 * model.last.weight.sum()).backward())
+    assert "Add the other terms inside the step" in guard.reports[0].reason
+
+
+def test_another_backward_pass_in_between_is_left_alone():
+    def backward(loss):
+        torch.ones(1, requires_grad=True).sum().backward()
+        loss.backward()
+
+    model = Net()
+    assert verdicts(train(model, model.loss, batches(2), backward)) == ["pass"] * 2
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1.0, ["pass"] * 4), (1.02, ["pass", "fail"] * 2)])
+def test_a_gan_with_two_optimizers(factor, expected):
+    gan = nn.ModuleDict({"maker": nn.Sequential(nn.Linear(8, 8), Fault(factor)), "critic": Net()})
+    optimizers = [torch.optim.Adam(gan[name].parameters()) for name in ("critic", "maker")]
+    steps = lambda x: gan.critic(gan.maker(x).detach()).sin().mean(), lambda x: -gan.critic(gan.maker(x)).sin().mean()
+    with LoopGuard(gan, optimizers, **WARN) as guard:
+        for x, _ in batches(2):
+            for optimizer, step in zip(optimizers, steps, strict=True):
+                gan.zero_grad()
+                guard.run(step, x).backward()
+                optimizer.step()
+    assert verdicts(guard) == expected, guard.reports
+
+
+def test_its_state_carries_the_schedule_and_the_count_of_updates():
+    model = Net()
+    state = train(model, model.loss, batches(2), every_n_steps=3).state_dict()
+    optimizer = torch.optim.SGD(model.parameters())
+    guard = LoopGuard(model, optimizer, every_n_steps=3)
+    guard.load_state_dict(state)
+    for batch in batches(3):
+        guard.run(model.loss, batch).backward()
+        optimizer.step()
+    assert [report.step for report in guard.reports] == [3]
+
+
+def test_after_a_stop_no_update_moves_a_weight():
+    model = Net(1.5)
+    before, guard = bits(model.first.weight), train(model, model.loss, batches(3), on_failure="stop")
+    assert guard.should_stop and bits(model.first.weight) == before
+
+
+@pytest.mark.parametrize("slip", ["no backward pass", "none of the guard's optimizers"])
+def test_misuse_is_told_within_two_batches(slip):
+    model = Net()
+    optimizers = [torch.optim.SGD(model.parameters()) for _ in range(2)]
+    guard = LoopGuard(model, optimizers[0])
+    with pytest.warns(GradGuardWarning, match=slip):
+        for batch in batches(2):
+            (model.loss(batch) if "backward" in slip else guard.run(model.loss, batch)).backward()
+            optimizers["optimizers" in slip].step()
+    guard.close()
+
+
+def test_the_example_runs_and_imports_no_trainer():
+    script = f"import runpy, sys; runpy.run_path({str(ROOT / 'examples/plain_loop.py')!r}, run_name='__main__'); "
+    script += "print([name for name in sys.modules if name.startswith(('pytorch_l', 'lightning', 'transf', 'accel'))])"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "healthy: pass" in printed and "1, in Softsign.backward" in printed and printed.endswith("[]\n")
