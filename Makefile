@@ -31,7 +31,7 @@ fuzz: .venv/.test .venv/.devices
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m tests.fuzz --jobs 2 $(ARGS)
 
 bench: .venv/.bench
-	$(BIN)/python -m benchmarks $(PARTS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m benchmarks $(PARTS)
 
 operators: .venv/.bench
 	$(BIN)/python -m benchmarks.operators

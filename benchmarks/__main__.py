@@ -1,6 +1,6 @@
 """Print the tables of ``docs/benchmark.md``.
 
-python -m benchmarks [cost] [mixed] [overhead] [memory] [large] [kernels] [soak16]
+python -m benchmarks [cost] [mixed] [hosts] [overhead] [memory] [large] [kernels] [soak16]
                      [detection] [architectures] [alternatives] [soak]
 """
 
@@ -9,12 +9,13 @@ import sys
 
 import torch
 
-from benchmarks import alternatives, cost, detection, kernels, large, memory, overhead
+from benchmarks import alternatives, cost, detection, hosts, kernels, large, memory, overhead
 from benchmarks.models import DEVICE, be_quiet
 
 PARTS = {
     "cost": cost.check_cost,
     "mixed": cost.mixed_precision,
+    "hosts": hosts.cost_by_host,
     "overhead": overhead.default_overhead,
     "memory": memory.peak_memory,
     "large": large.large_runs,

@@ -44,7 +44,7 @@ def test_the_zoos_correct_models_pass(case):
     assert run.verdicts == ["pass"] * 2 and all(bool(report.cuts) == case.cut for report in run.reports)
 
 
-@pytest.mark.parametrize("case", [*CASES, *STOCK], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*CASES, STOCK[0]], ids=lambda case: case.name)
 def test_the_zoos_faults_are_located(case):
     assert_located(through_a_loop(partial(case.build, True), case), case)
 

@@ -129,7 +129,7 @@ def test_a_guard_in_the_wrong_place_names_the_right_one():
     model = Model()
     optimizer = torch.optim.SGD(model.parameters())
     for guard in (gradguard.GradGuard(), gradguard.LoopGuard(model, optimizer)):
-        with pytest.raises(TypeError, match="use .*TransformersGuard"):
+        with pytest.raises(TypeError, match=r"use .*TransformersGuard"):
             trainer_for(model, guard)
     with pytest.warns(GradGuardWarning, match="LoopGuard"):
         Fabric(accelerator="cpu", callbacks=[gradguard.GradGuard()]).setup(model, optimizer)

@@ -70,10 +70,8 @@ SETUPS = {
 
 def trace(trainer):
     trainer.train()
-    logs = [
-        {k: v for k, v in entry.items() if "second" not in k and "runtime" not in k}
-        for entry in trainer.state.log_history
-    ]
+    history = trainer.state.log_history
+    logs = [{k: v for k, v in entry.items() if "second" not in k and "runtime" not in k} for entry in history]
     return list(map(bits, trainer.model.parameters())), logs
 
 

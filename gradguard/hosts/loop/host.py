@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradguard.errors import Abort, Trouble
 from gradguard.guard.host import Host
-from gradguard.hosts.loop.wrappers import bypassing_ddp, innermost, layers_of
+from gradguard.hosts.loop.wrappers import bypassing, innermost, layers_of
 from gradguard.hosts.support import unsupported_model
 from gradguard.step.step import See
 
@@ -78,7 +78,7 @@ class LoopHost(Host):
         return loss
 
     def run_quietly(self, compute: Callable[[], Tensor], see: See) -> Tensor:
-        with bypassing_ddp():
+        with bypassing(self.layers):
             return compute()
 
     def precision(self) -> AbstractContextManager[Any]:

@@ -1,7 +1,7 @@
 """See through what DDP, ``torch.compile``, Fabric and Accelerate put around a model and its optimizers."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -13,6 +13,7 @@ from gradguard import _torch
 from gradguard.tensors import map_tensors
 
 _HOLD_A_MODULE = frozenset({"DistributedDataParallel", "DataParallel", "_FabricModule", "DeepSpeedEngine"})
+_FABRICS_HOOK = "_register_backward_hook"
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
@@ -30,13 +31,16 @@ def innermost(optimizer: Any) -> Any:
 
 
 @contextmanager
-def bypassing_ddp() -> Iterator[None]:
-    """Its forward would arm the reducer for a backward pass that never comes."""
+def bypassing(layers: list[nn.Module]) -> Iterator[None]:
+    """DDP's forward would arm its reducer, and Fabric's hook would refuse a backward pass that is not Fabric's."""
 
     def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
         if ddp.device_ids:
             args, kwargs = map_tensors(lambda t: t.to(torch.device(ddp.device_type, ddp.device_ids[0])), (args, kwargs))
         return ddp.module(*args, **kwargs)
 
-    with patch.object(DistributedDataParallel, "forward", forward):
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(DistributedDataParallel, "forward", forward))
+        for kind in (type(layer) for layer in layers if hasattr(type(layer), _FABRICS_HOOK)):
+            patches.enter_context(patch.object(kind, _FABRICS_HOOK, lambda module, tensor: tensor))
         yield
