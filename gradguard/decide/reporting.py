@@ -98,7 +98,7 @@ def _caveats(chains: Mapping[str, tuple[Finding, ...]]) -> list[str]:
     if blunt := {
         f.question.sites[0].operation: 0 for f in kernels if MARGIN * f.gap.error > f.standard.target * f.gap.unit
     }:
-        notes.append(f"Kinks or rounding limited the check of {some_of(list(blunt))} to errors in size, and lost rows.")
+        notes.append(f"Kinks or rounding limited the check of {some_of(list(blunt))} to errors in size.")
     if chains and all(chain[0].standard == FINE != chain[-1].standard for chain in chains.values()):
         notes.append(
             "The backward rule was also checked in a wider dtype, "
