@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradguard import GradGuardWarning, LoopGuard
+from gradguard import BrokenGradientError, GradGuardWarning, LoopGuard
 from tests.helpers import ROOT, Fault, Net, Run, batches, bits
 from tests.test_zoo import assert_located
 from tests.zoo.faults import CASES
@@ -71,10 +71,55 @@ def test_a_term_that_is_added_outside_the_step_accuses_nobody():
     assert "Add the other terms inside the step" in guard.reports[0].reason
 
 
-def test_another_backward_pass_in_between_is_left_alone():
+def test_so_does_a_second_output_of_the_losss_own_node_or_a_forward_pass_outside():
+    model = Net()
+    guard = LoopGuard(model, torch.optim.SGD(model.parameters()), **WARN)
+    sum(guard.run(lambda x: model(x).mean(0)[:2].unbind(), batches(1)[0][0])).backward()
+    guard.run(torch.mean, model(batches(1)[0][0])).backward()
+    guard.close()
+    assert ["other terms" in guard.reports[0].reason, "whole forward" in guard.reports[1].reason] == [True, True]
+
+
+def test_a_backward_pass_for_some_inputs_owes_the_others_nothing():
+    model = Net()
+    guard = train(model, model.loss, batches(2), lambda loss: loss.backward(inputs=list(model.last.parameters())))
+    assert [(report.verdict, len(report.checked)) for report in guard.reports] == [("pass", 2)] * 2
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_a_nan_from_a_later_backward_pass_is_never_applied(closure):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def both_passes():
+        guard.run(model.loss, batches(1)[0]).backward()
+        (0 * model.last.weight).sqrt().sum().backward()
+
+    with LoopGuard(model, optimizer, evidence=False) as guard, pytest.raises(BrokenGradientError):
+        optimizer.step(both_passes) if closure else (both_passes(), optimizer.step())
+    assert model.last.weight.isfinite().all()
+
+
+@pytest.mark.parametrize("shares_its_groups", [False, True])
+def test_a_stop_also_holds_back_a_wrapper_without_hooks(shares_its_groups):
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner, self.step = inner, lambda: inner.step()
+            self.param_groups = inner.param_groups if shares_its_groups else list(inner.param_groups)
+
+    model = Net(1.5)
+    optimizer, before = Wrapper(torch.optim.SGD(model.parameters())), bits(model.first.weight)
+    with LoopGuard(model, optimizer, on_failure="stop", evidence=False) as guard:
+        guard.run(model.loss, batches(1)[0]).backward()
+        optimizer.step()
+    assert guard.should_stop and bits(model.first.weight) == before
+
+
+def test_other_uses_of_autograd_in_between_are_left_alone():
     def backward(loss):
         torch.ones(1, requires_grad=True).sum().backward()
-        loss.backward()
+        torch.autograd.grad(loss, model.last.bias, retain_graph=True)
+        (loss / 4).backward()
 
     model = Net()
     assert verdicts(train(model, model.loss, batches(2), backward)) == ["pass"] * 2

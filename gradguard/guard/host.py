@@ -24,6 +24,8 @@ class Host(ABC):
     rank, world_size = 0, 1
     one_loss = True
     """False if a step calls backward itself, perhaps several times and with updates in between."""
+    asked_for: set[int] | None = None
+    """By ``id``, the only tensors that the latest backward pass was to give a gradient, if it named any."""
     unsupported: str | None = None
     """Why this run cannot be checked at all."""
 

@@ -98,10 +98,13 @@ class Run:
                 capture = self._new_capture()
             self._capture = self._hooks.enter_context(capture), scaled
 
-    def backward_was_another(self) -> None:
-        """The pass that had begun has ended without reaching this step's loss."""
+    def another_backward_ends(self) -> None:
+        """One that is not of this step's loss, or not its first. It is only watched."""
         self._hooks.close()
-        self._backwards, self._capture = self._backwards - 1, None
+        self._backwards, self._capture = 0, None
+        if self._real is not None and self._watching:
+            with self._clock.charging(watch=True):
+                self._watch.after_backward(self._selection.tensors, self._real)
 
     def backward_ends(self) -> None:
         self._hooks.close()

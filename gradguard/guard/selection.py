@@ -83,6 +83,8 @@ class Selection:
             for name in self.optimized() & sample.keys()
             if self._host.loss_trains_all or id(sample[name]) in self._left_out
         }
+        asked = self._host.asked_for
+        due = {name for name in due if asked is None or id(sample[name]) in asked}
         return replace(backprop, gradients={n: g for n, g in backprop.gradients.items() if g is not None or n in due})
 
 

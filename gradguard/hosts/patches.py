@@ -25,6 +25,10 @@ class _Patch:
                 attributes[self.name] = top.previous
 
 
+def unpatched(method: Any) -> Any:
+    return unpatched(method.original) if isinstance(method, _Patch) else method
+
+
 class Patches:
     def __init__(self) -> None:
         self._handles: list[Any] = []

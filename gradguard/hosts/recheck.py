@@ -18,6 +18,7 @@ from gradguard.guard.guard import Guard
 from gradguard.hosts.loop.guard import LoopGuard
 from gradguard.hosts.loop.host import call, loss_in
 from gradguard.hosts.loop.wrappers import layers_of
+from gradguard.hosts.patches import unpatched
 from gradguard.outputs.evidence import Evidence, read_evidence
 from gradguard.report import GRAVITY, Report
 from gradguard.step.generators import GlobalGenerators
@@ -69,7 +70,7 @@ class _Looped:
 
     def __init__(self, module: Any, evidence: Evidence, step: Any) -> None:
         self._module, self._evidence = module, evidence
-        self._step: Callable[..., Any] = getattr(step, "compute_loss", step)
+        self._step: Callable[..., Any] = unpatched(getattr(step, "compute_loss", step))
 
     def guard(self, options: dict[str, Any]) -> Guard:
         return LoopGuard(self._module, torch.optim.SGD(self._module.parameters()), **options)

@@ -75,7 +75,13 @@ class TransformersGuard(GuardOfLoops, TrainerCallback, _lightning.Callback):  # 
         host = TransformersHost(trainer := self._trainer())
         self._options.require_matches(host.model)
         events, self._patches = self._open(host), Patches()
-        self._patches.wrap(trainer, "compute_loss", lambda step, *args, **kwargs: events.step(step, args, kwargs))
+
+        def compute_loss(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if not self._belongs_to(trainer):  # it has been taken off after a run that raised
+                self._leave(finished=False)
+            return events.step(step, args, kwargs) if self._events else step(*args, **kwargs)
+
+        self._patches.wrap(trainer, "compute_loss", compute_loss)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._events and self._events.should_stop:
@@ -97,9 +103,12 @@ class TransformersGuard(GuardOfLoops, TrainerCallback, _lightning.Callback):  # 
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
             owner = frame.f_locals.get("self")
-            if isinstance(owner, Trainer) and any(self is each for each in owner.callback_handler.callbacks):
+            if isinstance(owner, Trainer) and self._belongs_to(owner):
                 return owner
         raise TypeError("TransformersGuard is for Hugging Face's Trainer. In a loop of your own, use LoopGuard.")
+
+    def _belongs_to(self, trainer: Any) -> bool:
+        return any(self is each for each in trainer.callback_handler.callbacks)
 
     def _leave(self, *, finished: bool) -> None:
         if self._patches:

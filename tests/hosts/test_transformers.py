@@ -11,7 +11,7 @@ from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast, Trainer
 from trl import SFTConfig, SFTTrainer
 
-from gradguard import TransformersGuard
+from gradguard import BrokenGradientError, TransformersGuard
 from tests.helpers import ROOT, Fault, bits
 from tests.hosts.loops import Model, trainer_for
 
@@ -95,6 +95,14 @@ def test_a_resumed_run_goes_on_with_the_guards_state_and_options(restore):
     assert guard.state_dict()["said"]["verdicts"] == {"pass": 2}
     assert list(map(bits, resumed.model.parameters())) == list(map(bits, whole.model.parameters()))
     assert "compute_loss" not in vars(resumed)
+
+
+def test_a_guard_that_is_taken_off_after_a_failure_is_gone():
+    trainer = trainer_for(Model(2.0), guard := TransformersGuard(every_n_steps=1))
+    with pytest.raises(BrokenGradientError):
+        trainer.train()
+    trainer.remove_callback(guard)
+    assert trainer.train().global_step == 4 and len(guard.reports) == 1
 
 
 def test_the_lora_example_passes_and_stops_its_broken_twin(capsys):

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,14 +35,17 @@ class LoopEvents:
 
     def __init__(self, host: LoopHost, run: Run, batches: int) -> None:
         self.host, self._run, self.batches, self._first = host, run, batches, batches
-        self.should_stop = self._is_open = self._has_seen_backward = False
+        self.should_stop = self._is_open = self._is_awaiting = self._has_seen_backward = False
         self._lasting, self._awaiting = Patches(), Patches()
         self._updates, self._updates_before = Counter[int](), host.updates
         self._versions: list[int] | None = None
+        self._followed, self._without_hooks = 0, list[Any]()
         for optimizer in host.optimizers():
-            with suppress(AttributeError):  # wrappers such as Lookahead often skip Optimizer.__init__
-                self._lasting.keep(optimizer.register_step_pre_hook(self._before_update))
+            try:
+                self._lasting.keep(optimizer.register_step_pre_hook(self._before_step))
                 self._lasting.keep(optimizer.register_step_post_hook(self._after_update))
+            except AttributeError:  # wrappers often skip Optimizer.__init__
+                self._without_hooks.append(optimizer)
 
     def step(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_checking() or self.should_stop or not torch.is_grad_enabled():
@@ -52,6 +55,7 @@ class LoopEvents:
         self.batches, self._is_open = self.batches + 1, True
         if not self._run.batch_begins(self.batches - 1):
             return step(*args, **kwargs)
+        self._followed += 1
         self._run.step_begins(self.host.arguments_of(step, args, kwargs))
         try:
             loss = loss_in(result := step(*args, **kwargs))
@@ -70,18 +74,21 @@ class LoopEvents:
         self.host.close()
 
     def _await_backward(self, loss: Tensor) -> None:
-        node, value, thread, scales = loss.grad_fn, loss.detach(), threading.get_ident(), list[Tensor]()
+        edge, value, thread = (loss.grad_fn, loss.output_nr), loss.detach(), threading.get_ident()
+        scales, self._is_awaiting = list[Tensor](), True
 
         def backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
-            if threading.get_ident() != thread or _torch.running_node() is not None:
+            if threading.get_ident() != thread or _torch.running_node() is not None or is_checking():
                 return original(tensors, *args, **kwargs)
-            self._run.backward_begins(None, value)
+            scales.clear()  # autograd.grad may have come this way
+            if self._is_awaiting:
+                self._run.backward_begins(None, value)
             original(tensors, *args, **kwargs)
-            if not scales:
-                return self._run.backward_was_another()
-            self._awaiting.remove()
-            self._has_seen_backward = True
-            self.host.scale = scales[0] if _leads_only_to(node, tensors_in(tensors)) else None
+            if not (self._is_awaiting and scales):
+                return self._run.another_backward_ends()
+            self._is_awaiting, self._has_seen_backward = False, True
+            self.host.scale = scales[0] if _leads_only_to(edge, tensors_in(tensors)) else None
+            self.host.asked_for = None if kwargs.get("inputs") is None else set(map(id, tensors_in(kwargs["inputs"])))
             with self._halting():
                 self._run.backward_ends()
             self._versions = None if self._updates else self._weight_versions()
@@ -90,14 +97,35 @@ class LoopEvents:
         self._awaiting.keep(loss.register_hook(lambda gradient: scales.append(gradient.detach().clone())))
         self._awaiting.wrap(torch.autograd, "backward", backward)
 
-    def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not (self._has_seen_backward or self.host.unsupported or any(map(callable, (*args[1:], *kwargs.values())))):
-            self._run.warn_once(NO_BACKWARD)
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """With a closure, the backward pass is still to come."""
+        closure = kwargs.get("closure", args[1] if args[1:] else None)
+        if not callable(closure):
+            return self._before_update(optimizer)
+
+        def watched() -> Any:
+            result = closure()
+            self._before_update(optimizer)
+            return result
+
+        return (
+            (args, {**kwargs, "closure": watched}) if "closure" in kwargs else ((args[0], watched, *args[2:]), kwargs)
+        )
+
+    def _before_update(self, optimizer: Any) -> None:
+        if not self._is_awaiting:
+            self._awaiting.remove()
+        if self._followed or self.batches == self._first:
+            self._warn_if_blind()
         if self._is_open and not self.should_stop:
             with self._halting():
                 self._run.update_begins(optimizer)
-        for parameter in parameters_of([optimizer]) if self.should_stop else ():
-            parameter.grad = None  # an optimizer passes over these
+        if self.should_stop:
+            _clear_gradients([optimizer])
+
+    def _warn_if_blind(self) -> None:
+        if not (self._has_seen_backward or self.host.unsupported):
+            self._run.warn_once(NO_BACKWARD)
 
     def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._updates[id(optimizer)] += 1
@@ -110,8 +138,8 @@ class LoopEvents:
             self._run.batch_ends()
 
     def _look_for_misuse(self) -> None:
-        if self.batches - self._first == PATIENCE and not (self._has_seen_backward or self.host.unsupported):
-            self._run.warn_once(NO_BACKWARD)
+        if self._followed >= PATIENCE:
+            self._warn_if_blind()
         if not self._updates and self._versions is not None and self._versions != self._weight_versions():
             self._run.warn_once(NO_UPDATE)
 
@@ -124,14 +152,21 @@ class LoopEvents:
             yield
         except Halt:
             self.should_stop = True
+            _clear_gradients(self._without_hooks)
 
 
-def _leads_only_to(node: Any, roots: list[Tensor]) -> bool:
+def _clear_gradients(optimizers: list[Any]) -> None:
+    """An optimizer passes over a parameter that has none."""
+    for parameter in parameters_of(optimizers):
+        parameter.grad = None
+
+
+def _leads_only_to(edge: tuple[Any, int], roots: list[Tensor]) -> bool:
     """Whether what went into backward is a function of that loss alone, such as a multiple of it."""
-    pending: list[Any] = [root.grad_fn for root in roots]
+    pending: list[tuple[Any, int]] = [(root.grad_fn, root.output_nr) for root in roots]
     while pending:
-        if (current := pending.pop()) is not node:
-            if current is None or not current.next_functions:
+        if (current := pending.pop()) != edge:
+            if current[0] is None or not current[0].next_functions:
                 return False
-            pending += [earlier for earlier, _ in current.next_functions if earlier is not None]
+            pending += [earlier for earlier in current[0].next_functions if earlier[0] is not None]
     return True

@@ -26,8 +26,9 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
 
 def innermost(optimizer: Any) -> Any:
     """The one whose ``step`` moves the weights. A wrapper skips it while gradients accumulate."""
-    inner = getattr(optimizer, "optimizer", None)
-    return innermost(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
+    held = (value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer))
+    inner = next((each for each in held if each.param_groups is optimizer.param_groups), None)
+    return optimizer if inner is None else innermost(inner)
 
 
 @contextmanager
