@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 BYTES_PER_ACTIVATION, BYTES_PER_WEIGHT = 16, 48
 """In float64: a value and its gradient; a stand-in and the five gradients that a diagnosis may hold at once."""
-NEGLIGIBLE, SMALL = 256 << 20, 32 << 20
+NEGLIGIBLE, SMALL = 256 << 20, 8 << 20
 """Bytes that no run minds, and that a reduced check aims at."""
-LEAST_SHARE = 1 / 128
-"""Of the batch. Under checkpointing a step holds about this share of what such a pass would."""
+LEAST_SHARE = 1 / 256
+"""Of the batch. Under checkpointing a step holds about twice this share of what such a pass would."""
 
 
 @dataclass(frozen=True)
