@@ -151,6 +151,14 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().view(_INTEGERS[tensor.element_size()]) if tensor.is_floating_point() else tensor
 
 
+def cast_as_laid_out(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy with the same strides: misreading them is one of the faults that we look for."""
+    if tensor.layout != torch.strided or tensor.is_conj():
+        return tensor.to(dtype, copy=True)
+    whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+    return whole.to(dtype, copy=True).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 def overwrite(target: Tensor, source: Tensor) -> None:
     """Copy values without autograd's knowledge, also into an expanded tensor."""
     target = target.data

@@ -92,6 +92,8 @@ class CallMode(TorchFunctionMode):
         run = self._set_data if func == SET_DATA else self._promotion.runner(func, args, kwargs)
         if func is ATTENTION:
             run = partial(attend, context, run)
+        elif func in _ADDRESSES:
+            run = partial(self._lend_address, func)
         elif func in extensions.operators:
             run = partial(run_kernel, context, func, func)
         elif func in RECURRENT and args[0].is_cuda:
@@ -108,6 +110,11 @@ class CallMode(TorchFunctionMode):
             extensions.operators.add(func)
             context.recording.missed_function = True
         return result
+
+    def _lend_address(self, func: Run, tensor: Tensor) -> Any:
+        context, apparent = self._context, self._promotion.apparent(tensor.dtype)
+        in_forward = context.native.recording and not (context.kernels or context.in_backward)
+        return context.addresses.lend(func, tensor, apparent, recording=in_forward)
 
     def _dtype_of(self, tensor: Tensor) -> torch.dtype:
         context = self._context

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
+from gradguard.replay.addresses import Addresses
 from gradguard.replay.attention.launch import Launch
 from gradguard.replay.blocks import Blocks, Moment
 from gradguard.replay.domains import Objections
@@ -48,6 +49,7 @@ class Context:
     """The custom ``Function`` calls that are running, outermost first."""
     last_kernel: KernelCall | None = None
     kernel_of_node: dict[int, KernelCall] = field(default_factory=dict)
+    addresses: Addresses = field(default_factory=Addresses)
     hooks: ExitStack = field(default_factory=ExitStack)
     """Removes ours when the replay ends. They tie nodes into cycles that the collector cannot see."""
     launch: Launch | None = None

@@ -17,7 +17,7 @@ from gradguard.replay.context import Context
 from gradguard.replay.recording import KernelCall
 from gradguard.replay.standins import attributes_of
 from gradguard.step.reach import ATOMS
-from gradguard.tensors import EPSILON, is_coarse, tensors_in, widening
+from gradguard.tensors import EPSILON, cast_as_laid_out, is_coarse, tensors_in, widening
 
 _A_TENSOR = object()
 
@@ -149,14 +149,6 @@ def backward_through(
     outputs, given = zip(*pairs, strict=True)
     found = iter(_torch.gradients_of(outputs, given, wanted))
     return [next(found) if leaf.requires_grad else None for leaf in leaves]
-
-
-def cast_as_laid_out(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy with the same strides: misreading them is one of the faults that we look for."""
-    if grad.layout != torch.strided or grad.is_conj():
-        return grad.to(dtype, copy=True)
-    whole = grad.as_strided((grad.untyped_storage().nbytes() // grad.element_size(),), (1,), 0)
-    return whole.to(dtype, copy=True).as_strided(grad.shape, grad.stride(), grad.storage_offset())
 
 
 def _fits_16_bits(values: Tensor) -> bool:

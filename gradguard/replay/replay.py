@@ -190,6 +190,7 @@ class Replay:
             loss = result.item()
             difference = propagator.difference_in(result) if propagator else nan
             if native.recording:
+                context.addresses.adopt_rewritten_weights()
                 recording.loss_epsilon = EPSILON.get(result.dtype, 1.0)
             self.peers.meet(Signal.REPLAY_DONE)
         except (PeerLeft, Interrupted):

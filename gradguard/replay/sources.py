@@ -23,6 +23,8 @@ class Source:
     requires_grad: bool
     written: bool = False
     """The step itself writes to it, so its stand-in must last for the whole replay."""
+    rewritten: bool = False
+    """The step writes to it through its address, and ``values`` are from after that."""
     stays_narrow: bool = False
     sharded_as: torch.dtype | None = None
     """The dtype in which FSDP gathers it."""

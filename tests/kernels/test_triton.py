@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import nn
 
 from gradguard import check_model
-from tests.helpers import Apply, Net, assert_passes, batches, bits, harmless, sound_and_caught
+from tests.helpers import Apply, Fault, Net, assert_passes, batches, bits, harmless, sound_and_caught
 from tests.triton_square import Square
 
 
@@ -51,6 +51,25 @@ def test_writes_to_buffers_of_any_size_are_undone(entries, precision):
     run = harmless(lambda: Net(Counter(entries)), precision=precision)
     assert_passes(run, at_least=3)
     assert run.module.middle.in_forward[0] == run.module.middle.in_backward[0] == 3
+
+
+class Growing(nn.Linear):
+    """It takes the addresses of a weight and of a buffer outside any ``Function``."""
+
+    def __init__(self, factor):
+        super().__init__(32, 32)
+        self.fault = Fault(factor)
+        self.register_buffer("count", torch.zeros(16))
+
+    def forward(self, x):
+        for tensor in (self.weight, self.count):
+            _grow[(1,)](tensor, 16)
+        return self.fault(super().forward(x))
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+def test_a_weight_that_a_kernel_rewrites_is_checked_as_it_was_consumed(precision):
+    sound_and_caught(lambda factor: Net(Growing(factor)), 1.02, "middle.fault", None, precision=precision)
 
 
 @pytest.mark.parametrize("rows", [1, 1 << 16])

@@ -56,7 +56,7 @@ class LoopGuard(GuardOfLoops):
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: Any, *, log_dir: str | os.PathLike[str] | None = None, **options: Any
+        self, model: nn.Module, optimizer: Any, log_dir: str | os.PathLike[str] | None = None, **options: Any
     ) -> None:
         super().__init__(**options)
         if not isinstance(model, nn.Module):

@@ -20,11 +20,11 @@ from gradguard.methods.kernels import slopes, twins
 from gradguard.methods.kernels.trial import Answer, Trial
 from gradguard.replay.blocks import Saved
 from gradguard.replay.context import current
-from gradguard.replay.launcher import Launcher, cast_as_laid_out
+from gradguard.replay.launcher import Launcher
 from gradguard.replay.plan import KernelWatch, Plan, Run, discard
 from gradguard.replay.recording import KernelCall, parameters_behind
 from gradguard.report import Site
-from gradguard.tensors import is_coarse, tensors_in, to_floats
+from gradguard.tensors import cast_as_laid_out, is_coarse, tensors_in, to_floats
 
 IN_16_BITS = Standard(KERNEL_TOLERANCE, KERNEL_TARGET)
 Measure = Callable[[Trial], dict[int, Answer]]
