@@ -49,7 +49,7 @@ def compare_nearby(bench: Bench, question: Question) -> Iterator[Measurement]:
     nearby = exact_gaps(native, truth, peers)
     changes = exact_gaps(differences(real, wide), differences(native, truth), peers)
     gaps = _with_rounding(bench, reference, gaps, ROUNDING_SAMPLES)
-    for name in gaps.keys() - strays if bench.coarse else ():
+    for name in gaps.keys() - strays:
         gap = gaps[name]
         factor = min(max(1.0, changes[name].size / 2**0.5 / (gap.error or inf)), ACCUMULATION)
         gaps[name] = bench.rounding[name] = replace(
