@@ -8,7 +8,7 @@ from gradguard.hosts.loop.guard import LoopGuard
 from gradguard.hosts.recheck import recheck
 from gradguard.outputs.webhook import Webhook
 from gradguard.replay.context import is_checking
-from gradguard.report import Cut, Report, Site
+from gradguard.report import Cut, Problem, Report, Site
 from gradguard.standalone.checks import check_function, check_model
 from gradguard.standalone.compare import compare
 from gradguard.standalone.jacobians import gradcheck, jacobian, numerical_jacobian
@@ -24,6 +24,7 @@ __all__ = [
     "GradGuard",
     "GradGuardWarning",
     "LoopGuard",
+    "Problem",
     "Report",
     "Site",
     "Webhook",

@@ -16,6 +16,7 @@ from torch.nn.modules import _functions
 from torch.utils import _python_dispatch, _pytree
 
 ModuleHookFunction = _functions.BackwardHookFunction
+SyncBatchNormFunction = _functions.SyncBatchNorm
 without_function_modes = torch._C.DisableTorchFunction
 running_frames = sys._current_frames
 with_function_modes = torch._C._EnableTorchFunction
@@ -69,6 +70,11 @@ def set_version(tensor: Tensor, value: int) -> None:
     """Rewind the counter by which a live graph notices that a saved tensor was written."""
     if version(tensor) != value:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (value,))
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def next_node_number() -> int:

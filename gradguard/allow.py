@@ -4,16 +4,17 @@ import os
 import pkgutil
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import nn
 
-from gradguard.arguments import matches, require_match
-from gradguard.report import Site
+from gradguard.arguments import matches, require_choice, require_match
+from gradguard.report import Kind, Site
 
 AllowEntry = str | type[nn.Module] | type[torch.autograd.Function]
 _CALL_SITE = re.compile(r".+:\d+")
+_PROBLEM = "problem:"
 
 
 class Allowances:
@@ -26,7 +27,10 @@ class Allowances:
                     "and Module or autograd.Function classes, "
                     f"but got {entry!r}"
                 )
-        texts = [entry for entry in entries if isinstance(entry, str)]
+        texts = [entry for entry in entries if isinstance(entry, str) and not entry.startswith(_PROBLEM)]
+        self.problems = [entry.removeprefix(_PROBLEM).strip() for entry in entries if str(entry).startswith(_PROBLEM)]
+        for kind in self.problems:
+            require_choice(f"in allow, what follows {_PROBLEM!r}", kind, get_args(Kind))
         self._globs = [text for text in texts if not _CALL_SITE.fullmatch(text)]
         self._lines = [os.path.normpath(text) for text in texts if _CALL_SITE.fullmatch(text)]
         self._classes = tuple(entry for entry in entries if isinstance(entry, type))
@@ -75,3 +79,7 @@ def entry_for(site: Site, function: Any = None) -> str:
     if isinstance(function, type) and site.operation == f"{function.__name__}.backward":
         return function.__name__
     return f'"{os.path.basename(site.location)}"'
+
+
+def entry_for_problem(kind: Kind) -> str:
+    return f'"{_PROBLEM}{kind}"'

@@ -126,6 +126,7 @@ def _pursue(inquiry: Inquiry) -> None:
     except (Exception, Abort) as error:
         inquiry.take([obstacle_from(error)])
     inquiry.hints.learn(inquiry.judgement, inquiry.bench.outline)
+    inquiry.hints.keeps_graph = inquiry.bench.replay.keep_graph
     inquiry.hints.needs_backward = inquiry.bench.replay.recording.lean
     inquiry.hints.reduction = inquiry.suspects, inquiry.bench.footprint.share_of_batch
 

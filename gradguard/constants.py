@@ -64,4 +64,5 @@ SEARCH = 8
 HUGE = 1e8
 """An additive mask of this size swallows what it is added to: float32 resolves one part in 1.7e7."""
 LONGEST_STREAK = 15
-"""Checks in a row that may rest on hints. The next is whole and in float64, which adds a sixteenth of its cost."""
+"""Checks in a row that may rest on hints. The next is whole and in float64, which adds a sixteenth of its cost.
+Also the updates in a row that may move nothing: the default schedule's early checks span as many."""

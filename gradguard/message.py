@@ -15,12 +15,14 @@ MOST_LISTED = 5
 
 
 def describe(report: Report) -> str:
+    problems = [f"  problem  {problem}" for problem in report.problems]
     if report.verdict == "inconclusive":
-        return f"inconclusive{_when(report)}: {report.reason}"
+        return "\n".join([f"inconclusive{_when(report)}: {report.reason}", *problems])
     if report.verdict == "pass":
         return "\n".join(
             [
                 summary(report),
+                *problems,
                 *(f"  cut      {describe_cut(cut)}" for cut in report.cuts),
                 *(f"  note     {note}" for note in report.notes),
             ]
@@ -48,6 +50,9 @@ def headline(report: Report) -> str:
 
 
 def failure_rows(report: Report) -> list[tuple[str, str]]:
+    problems = [("problem", str(problem)) for problem in report.problems]
+    if problems and not report.broken:
+        return problems
     rows = _where(report.culprits)
     if not report.culprits and report._workings.locates:
         rows.append(("where", "the evidence does not single out a place"))
@@ -62,7 +67,7 @@ def failure_rows(report: Report) -> list[tuple[str, str]]:
             rows.append(("", f"then {some_of([name for name, _ in others])}"))
     blamed = {site.location for site in report.culprits}
     rows += [("cut", describe_cut(cut)) for cut in report.cuts[:MOST_LISTED] if cut.location not in blamed]
-    return rows + [("note", note) for note in report.notes]
+    return rows + problems + [("note", note) for note in report.notes]
 
 
 def _where(culprits: Sequence[Site]) -> list[tuple[str, str]]:
@@ -117,8 +122,8 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number} {noun}{'' if number == 1 else plural}"
 
 
 def _when(report: Report) -> str:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from gradguard.message import describe
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+Kind = Literal["stale", "dropped", "altered", "unoptimized", "stalled", "diverged", "mixed"]
 GRAVITY: dict[Verdict, int] = {"pass": 0, "inconclusive": 1, "fail": 2}
 
 
@@ -44,6 +45,18 @@ class Cut(Site):
     parameters: tuple[str, ...] = ()
     share: float = nan
     """The size of what is removed, relative to the true gradient of ``parameters``."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that goes wrong between a backward pass and the weights, or between the samples of a batch."""
+
+    kind: Kind
+    parameters: tuple[str, ...]
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"
 
 
 class Jacobians(NamedTuple):
@@ -107,6 +120,7 @@ class Report:
     evidence: str | None = None
     jacobians: Jacobians | None = field(default=None, compare=False)
     _workings: Workings = field(default_factory=Workings, compare=False)
+    problems: tuple[Problem, ...] = ()
 
     @property
     def culprit(self) -> Site | None:

@@ -15,6 +15,7 @@ BASE = [
     "arguments",
     "allow",
     "measurement",
+    "observation",
 ]
 FLOW = [*BASE, "step", "replay", "methods", "decide", "diagnosis", "check", "outputs", "guard", "standalone", "hosts"]
 FLOW += ["callbacks", "__init__"]

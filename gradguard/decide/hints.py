@@ -15,6 +15,8 @@ from gradguard.report import Cut, Site
 class Hints:
     cuts: dict[Site, tuple[Cut, Gap]] = field(default_factory=dict)
     """Cuts that changed the gradient, and so are held first."""
+    samples: dict[Site, tuple[Cut, Gap] | None] = field(default_factory=dict)
+    """The calls of ``sample()`` that have been measured. None where the loss does not move with the draw."""
     rounding: dict[str, Gap] = field(default_factory=dict)
     """Each tensor's last gap with measured rounding as its error bar."""
     null: set[str] = field(default_factory=set)
@@ -29,6 +31,8 @@ class Hints:
     take_float32: set[Hashable] = field(default_factory=set)
     """Kinds of 16-bit kernel call that do the same in float32."""
     has_surrogates: bool = False
+    keeps_graph: bool = False
+    """The step calls autograd itself."""
     needs_backward: bool = False
     """The last check made do with a lean recording of the backward pass, so the next may as well begin with one."""
     reduction: tuple[Sequence[str], float] = (), 1.0

@@ -1,15 +1,17 @@
 """The one place where measurements become a verdict. It reads nothing but its arguments."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from gradguard.constants import COARSE_MOST_UNRESOLVED, MARGIN, MOST_UNRESOLVED, TARGET, TOLERANCE
 from gradguard.decide import kernels
 from gradguard.decide.findings import Finding, findings_in
+from gradguard.decide.problems.readings import problems_in
 from gradguard.measurement import Link, Measurement, Obstacle, Probe, Reference, Sample, Weight
 from gradguard.message import some_of
-from gradguard.report import Verdict
+from gradguard.observation import Observation
+from gradguard.report import Problem, Verdict
 
 _CHAIN = (Link.WHOLE, Link.RULE, Link.RUN)
 
@@ -22,6 +24,11 @@ class Policy:
     must_resolve_all: bool = False
     needs_a_gradient: bool = False
     """There is no pass if every tensor is unexercised."""
+    problems_fail: bool = False
+    deliberate: Collection[str] = ()
+    """Kinds of problem that the user has declared."""
+    concerns: Callable[[str], bool] = lambda name: True
+    """A problem counts only if it concerns one such parameter, or none at all."""
 
 
 class Status(Enum):
@@ -56,12 +63,21 @@ class Judgement:
     obstacle: Obstacle | None = None
     """Why it is inconclusive."""
     calls: kernels.Calls = field(default_factory=dict)
+    problems: tuple[Problem, ...] = ()
 
     def named(self, *statuses: Status) -> tuple[str, ...]:
         return tuple(name for name, ruling in self.rulings.items() if ruling.status in statuses)
 
 
-def judge(sample: Sample, found: Sequence[Measurement | Obstacle], policy: Policy) -> Judgement:
+def judge(
+    sample: Sample, found: Sequence[Measurement | Obstacle], policy: Policy, observed: Iterable[Observation] = ()
+) -> Judgement:
+    problems = tuple(
+        problem
+        for problem in problems_in(observed)
+        if problem.kind not in policy.deliberate
+        and (not problem.parameters or any(map(policy.concerns, problem.parameters)))
+    )
     obstacles = [item for item in found if isinstance(item, Obstacle)]
     findings = findings_in(item for item in found if isinstance(item, Measurement))
     asked = {item.question.reference for item in found if item.question and item.question.link is not Link.RUN}
@@ -70,10 +86,10 @@ def judge(sample: Sample, found: Sequence[Measurement | Obstacle], policy: Polic
     rulings = {name: _rule_on(name, findings[name], sample, policy, rivals_heard) for name in sample.tensors}
     calls = kernels.by_call(findings)
     rulings |= {name: _behind(kernel, rulings[name]) for name, kernel in kernels.verdicts_of(calls).items()}
-    if any(ruling.status is Status.BROKEN for ruling in rulings.values()):
-        return Judgement("fail", sample, _with_those_touched(rulings), calls=calls)
+    if any(ruling.status is Status.BROKEN for ruling in rulings.values()) or (problems and policy.problems_fail):
+        return Judgement("fail", sample, _with_those_touched(rulings), calls=calls, problems=problems)
     obstacle = _in_the_way(sample, rulings, obstacles, policy)
-    return Judgement("pass" if obstacle is None else "inconclusive", sample, rulings, obstacle, calls)
+    return Judgement("pass" if obstacle is None else "inconclusive", sample, rulings, obstacle, calls, problems)
 
 
 def _behind(kernel: Finding, ruling: Ruling) -> Ruling:

@@ -1,6 +1,6 @@
 """The one place where a ``Report`` is built."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from math import nan
 from statistics import median
@@ -10,6 +10,7 @@ from gradguard.decide.findings import Finding
 from gradguard.decide.judge import Judgement, Policy, Status, judge
 from gradguard.measurement import FINE, Gap, Link, Obstacle, Probe, Sample
 from gradguard.message import some_of
+from gradguard.observation import Observation
 from gradguard.report import Cut, Distance, Jacobians, Report, Site, Workings
 
 WAYS_OUT = "Skip side effects while gradguard.is_checking() is true"
@@ -34,6 +35,13 @@ class Diagnosis:
 def inconclusive(obstacle: Obstacle | str, ways_out: str = IN_TRAINING) -> Report:
     found = Obstacle(obstacle) if isinstance(obstacle, str) else obstacle
     return report_on(judge(Sample(), [found], Policy()), Diagnosis(), ways_out)
+
+
+def report_on_updates(observed: Iterable[Observation], policy: Policy) -> Report:
+    """It says nothing of any backward pass, so it is never a pass."""
+    judgement = judge(Sample(), [Obstacle("no gradient has been checked on its way to an update.")], policy, observed)
+    workings = Workings(headline="training has a problem", locates=False, measured=False)
+    return report_on(judgement, Diagnosis(" ".join(map(str, judgement.problems[:1])), workings=workings))
 
 
 def report_on(judgement: Judgement, diagnosis: Diagnosis, ways_out: str = IN_TRAINING) -> Report:
@@ -70,6 +78,7 @@ def report_on(judgement: Judgement, diagnosis: Diagnosis, ways_out: str = IN_TRA
         notes=(*(_caveats(chains) if judgement.verdict == "pass" else ()), *diagnosis.notes),
         jacobians=diagnosis.jacobians,
         _workings=workings,
+        problems=judgement.problems,
     )
 
 

@@ -12,17 +12,23 @@ from gradguard import _torch
 from gradguard.allow import entry_for
 from gradguard.errors import Abort
 from gradguard.measurement import Reference
-from gradguard.methods.balance import Balance, Group
+from gradguard.methods.balance import OUTSIDE, Balance, Group
 from gradguard.methods.bench import Bench
 from gradguard.methods.graph import Call, is_dense
-from gradguard.methods.imbalances import Imbalances
+from gradguard.methods.imbalances import Imbalances, find_imbalances
 from gradguard.methods.profile import Profile
 from gradguard.methods.steps import scaling_for
 from gradguard.replay.plan import Observer
 from gradguard.replay.replay import ReplayError
+from gradguard.replay.sites import is_custom
 from gradguard.replay.standins import name_of
 from gradguard.report import Site
-from gradguard.tensors import storage_address, tensors_in
+from gradguard.tensors import tensors_in
+
+_SECOND_PASS = (
+    "The gradient comes from a backward pass inside that hook. If the hook runs the forward again, "
+    "it must use the same weights, inputs and random numbers, such as dropout's, as the first time."
+)
 
 
 @dataclass
@@ -59,8 +65,11 @@ def blame_imbalances(bench: Bench, imbalances: Imbalances, blame: Blame) -> None
         if group.edge is not None:
             hooks = balance.sites(group)
             blame.add(hooks or list(balance.graph.spoilers.values()), could_be_meant=bool(hooks))
+            blame.notes += [_SECOND_PASS] * (group.edge == OUTSIDE and bool(hooks))
         elif writers := _writers(balance, group):
             blame.add(writers)
+        elif any(call.function is torch.autograd.grad for call in calls) and _blame_second_order(bench, balance, blame):
+            continue
         elif custom:
             blame.add([call.site for call in custom], custom[0], could_be_meant=True)
         elif not calls or any(
@@ -88,6 +97,31 @@ def blame_precision(bench: Bench, reference: Reference, broken: list[str], blame
             break
 
 
+def _blame_second_order(bench: Bench, balance: Balance, blame: Blame) -> bool:
+    """The step differentiates a gradient. Which custom backwards are out of balance only then?"""
+    customs = list(dict.fromkeys(call.site for call in balance.graph.calls if is_custom(call.function)))
+    if not customs or bench.replay.peers.size > 1:
+        return False
+
+    def spoil(sites: list[Site]) -> bool:
+        plan = replace(balance.plan, repaired=frozenset(customs).difference(sites))
+        other = Balance(bench.replay, plan, bench.excuses)
+        return bool(find_imbalances(other, Profile(bench.replay, other.gradients), bench.names).groups)
+
+    try:
+        found = [] if spoil([]) else bisect_sites(customs, spoil)
+    except ReplayError:  # autograd cannot differentiate every forward
+        blame.candidates += customs
+        return False
+    for site in found:
+        blame.add([site])
+        blame.notes.append(
+            f"The step differentiates {site.operation} itself, and that second derivative is wrong. "
+            "Compute the backward from saved inputs and outputs, with operations that autograd can follow."
+        )
+    return bool(found)
+
+
 def _merged(sites: list[Site]) -> list[Site]:
     """Several calls on one line are one place."""
     return sites[-1:] if len({(site.module, site.location) for site in sites}) == 1 else sites
@@ -98,9 +132,8 @@ def _writers(balance: Balance, group: Group) -> list[Site]:
     graph, sites = balance.graph, []
     for write in graph.writes:
         for index in group.calls:
-            shared = [tensor for tensor in graph.calls[index].tensors if storage_address(tensor) == write.address]
-            tracked = any(tensor.grad_fn is not None for tensor in shared)
-            if shared and write.call not in group.calls and (write.call > index or tracked):
+            tracked = [has_node for address, has_node in graph.calls[index].storages if address == write.address]
+            if tracked and write.call not in group.calls and (write.call > index or any(tracked)):
                 sites.append(write.site)
     return sites
 

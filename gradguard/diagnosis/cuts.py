@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from gradguard.decide.findings import findings_in
 from gradguard.decide.inquiry import Inquiry
-from gradguard.measurement import Gap, Link, Question
+from gradguard.measurement import Gap, Link, Question, Reference
 from gradguard.methods.apart import estimate_gaps
 from gradguard.methods.cuts import Reconnected, effect
+from gradguard.replay.sites import SAMPLE
 from gradguard.report import Cut
 
 SMALL_MODEL, DIRECTIONS_IF_SMALL, MOST_TRIED = 200_000, 8, 48
@@ -24,13 +25,29 @@ def cuts_that_matter(inquiry: Inquiry) -> list[tuple[Cut, Gap]]:
                 known.pop(site, None)
             elif len(question.sites) == 1 and site not in known:
                 known[site] = _measure(inquiry, question)
-    return sorted((known[site] for site in held if site in known), key=lambda pair: -pair[0].share)
+    found = [known[site] for site in held if site in known]
+    return sorted(found + (_samples(inquiry, reference) if reference else []), key=lambda pair: -pair[0].share)
+
+
+def _samples(inquiry: Inquiry, reference: Reference) -> list[tuple[Cut, Gap]]:
+    """The verdict holds these draws, as a policy gradient means it to. They are only listed."""
+    bench, known = inquiry.bench, inquiry.hints.samples
+    sites = [s for s in sorted(bench.silent_cuts, key=str) if s.operation == SAMPLE and not bench.excuses(s)]
+    if inquiry.judgement.verdict != "pass":
+        return []
+    for site in (site for site in sites if site not in known):
+        names = [name for name in bench.behind([site]) if name in inquiry.sample.tensors]
+        for question in inquiry.ask(Link.CUT, names, reference):
+            question = replace(question, sites=(site,))
+            matters = any(found[0].differs for found in findings_in(effect(bench, question)).values())
+            known[site] = _measure(inquiry, question) if matters else None
+    return [measured for site in sites if (measured := known.get(site))]
 
 
 def _measure(inquiry: Inquiry, question: Question) -> tuple[Cut, Gap]:
     bench, (site,) = inquiry.bench, question.sites
     names, profile = bench.behind([site]), bench.profile().without(question.null)
-    if "grad" in site.operation.replace("no_grad", "") and len(names) <= MOST_TRIED:
+    if site.operation.startswith(("autograd.grad", ".grad")) and len(names) <= MOST_TRIED:
         # A derivative need not depend on every parameter that the differentiated value does.
         names = [name for name in names if name not in question.tensors or _reaches(inquiry, question, name)]
     sampled = [name for name in names if name in question.tensors]

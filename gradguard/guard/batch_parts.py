@@ -1,7 +1,7 @@
-"""Cut a batch of any structure down to its first examples, and long sequences to their beginnings."""
+"""Take some of the examples in a batch of any structure, and cut long sequences down to their beginnings."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -36,28 +36,45 @@ class Extent(NamedTuple):
         return f"{part.examples} of its {self.examples} examples{positions}"
 
 
-def smaller(value: Any, whole: Extent, part: Extent) -> Any:
-    if isinstance(value, Tensor):
-        if not value.dim() or len(value) not in (1, whole.examples):
-            return value
-        if part.positions == whole.positions:
+def smaller(batch: Any, whole: Extent, part: Extent) -> Any:
+    def cut(value: Any) -> Any:
+        if not isinstance(value, Tensor) or part.positions == whole.positions:
             return value[: part.examples]
         later = (slice(part.positions if size == whole.positions else None) for size in value.shape[1:])
         front = value[(slice(part.examples), *later)]
         return front.contiguous() if value.is_contiguous() else front
+
+    return _map_examples(cut, batch, whole.examples)
+
+
+def picked(batch: Any, rows: list[int]) -> Any:
+    """A copy in which the example at each position is the one that ``rows`` names."""
+
+    def pick(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return type(value)(value[row] for row in rows)
+        return value.detach()[rows if len(value) > 1 else [0]].requires_grad_(value.requires_grad)
+
+    return _map_examples(pick, batch, len(rows))
+
+
+def _map_examples(change: Callable[[Any], Any], value: Any, examples: int) -> Any:
+    """``change`` gets the tensors and lists of texts that have one item for each example, or one tensor for all."""
+    if isinstance(value, Tensor):
+        return change(value) if value.dim() and len(value) in (1, examples) else value
     if isinstance(value, list | tuple):
-        if len(value) == whole.examples and all(isinstance(item, str) for item in value):
-            return value[: part.examples]
-        items = [smaller(item, whole, part) for item in value]
+        if len(value) == examples and all(isinstance(item, str) for item in value):
+            return change(value)
+        items = [_map_examples(change, item, examples) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
-        cut: Any = copy.copy(value)
+        changed: Any = copy.copy(value)
         for key, item in value.items():
-            cut[key] = smaller(item, whole, part)
-        return cut
+            changed[key] = _map_examples(change, item, examples)
+        return changed
     if hasattr(value, "__dataclass_fields__"):
-        cut = copy.copy(value)
+        changed = copy.copy(value)
         for name in value.__dataclass_fields__:
-            object.__setattr__(cut, name, smaller(getattr(value, name), whole, part))
-        return cut
+            object.__setattr__(changed, name, _map_examples(change, getattr(value, name), examples))
+        return changed
     return value

@@ -16,22 +16,27 @@ from gradguard.diagnosis.nonfinite import nonfinite_names
 from gradguard.errors import Abort, Trouble
 from gradguard.guard.batch_parts import Extent, smaller
 from gradguard.guard.host import Host
+from gradguard.guard.influence import measure_influence
 from gradguard.guard.options import Options
 from gradguard.guard.real_step import RealStep
+from gradguard.guard.schedule import EARLY
 from gradguard.measurement import Obstacle
+from gradguard.observation import Observation
+from gradguard.progress import log
+from gradguard.replay.device_memory import giving_memory_back
 from gradguard.report import GRAVITY, Report
 from gradguard.step.capture import Backprop
 from gradguard.step.peers import Peers, Ranks, gather_from_ranks
 from gradguard.step.step import See, Start, Step
 from gradguard.tensors import is_quantised
 
-MOST_HALVINGS = 4
+MOST_HALVINGS, INFLUENCE_EVERY = 4, 4
 
 
 class Checker:
     def __init__(self, host: Host, options: Options, tensors: Callable[[], Mapping[str, Tensor]]) -> None:
         self._host, self._options, self._tensors = host, options, tensors
-        self.hints = Hints()
+        self.hints, self._influences = Hints(), 0
         self.distributed = host.world_size > 1 and torch.distributed.is_initialized()
 
     def save_state(self, arguments: tuple[Any, ...], *, with_weights: bool = False) -> Start | Obstacle:
@@ -125,6 +130,28 @@ class Checker:
         except Exception as error:
             reason += f" The batch could not be cut down ({type(error).__name__}: {error})."
         return inconclusive(Obstacle(reason, Trouble.MEMORY))
+
+    def influence_between_samples(self, real: RealStep) -> list[Observation]:
+        """In the early checks and in some later ones, since it takes two forward passes."""
+        self._influences += 1
+        if self._influences > len(EARLY) and self._influences % INFLUENCE_EVERY:
+            return []
+        peers, loss_fn = self._peers(), self._options.loss_fn
+
+        def run_on(batch: Any, see: See) -> Tensor:
+            assert isinstance(real.start, Start)
+            return self._step(real.start, (batch, *real.arguments[1:]), 0, peers, loss_fn).run(see)
+
+        try:
+            assert isinstance(real.start, Start)
+            with giving_memory_back(real.start.devices):
+                step = self._step(real.start, real.arguments, 0, peers)
+                return [measure_influence(step, run_on, real.arguments[0], needs_graph=self.hints.keeps_graph)]
+        except (Exception, Abort):
+            log.debug("the samples' influence on one another could not be measured", exc_info=True)
+            return []
+        finally:
+            peers.leave()
 
     def explain_nonfinite(self, real: RealStep, names: list[str], total: int) -> Report:
         peers = self._peers()

@@ -40,13 +40,13 @@ class Clock:
         synchronised = synchronised and not watch and self._has_queue
         if synchronised:
             torch.accelerator.synchronize(self._device)
-        began = time.perf_counter()
+        began, counted = time.perf_counter(), self.checking + self._watching
         try:
             yield
         finally:
             if synchronised:
                 torch.accelerator.synchronize(self._device)
-            seconds = time.perf_counter() - began
+            seconds = time.perf_counter() - began - (self.checking + self._watching - counted)  # blocks may nest
             if watch:
                 self._watching += seconds
                 self._schedule.watch_seconds += seconds

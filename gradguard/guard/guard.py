@@ -33,12 +33,14 @@ class Guard:
         on_failure: ``"raise"`` a ``BrokenGradientError`` or ``"stop"`` the fit, both before the update,
             or ``"warn"`` and go on.
         cuts: Whether a ``detach`` or the like that removes part of a gradient gives a warning or a failure.
+        problems: The same for a gradient that goes astray between backward and the weights.
+        independent_samples: Make it a problem if one sample's output depends on another sample of its batch.
         include: Globs over parameter names. Only the parameters that match one are checked.
         exclude: Globs over parameter names that are not checked.
         max_tensors: The most parameter tensors in one check. The sample rotates, least recently checked first.
         allow: Deliberate surrogates and cuts: module-name globs, ``"file.py:line"``, and Module or Function classes,
-            also by their dotted paths.
-        alerts: Callables that get the report of a failure, of its clearing, and of a guard gone blind.
+            also by their dotted paths. ``"problem:altered"`` declares that kind of problem deliberate.
+        alerts: Callables that get the report of a failure, of its clearing, of a problem, and of a guard gone blind.
         watch_nonfinite: Look for NaN and infinity in the gradient of every step.
         evidence: Where a failure writes its batch and weights. True means beside the logs, and False nowhere.
             It may be any address that fsspec opens.
@@ -54,6 +56,8 @@ class Guard:
         max_seconds: float | None = None,
         on_failure: Literal["raise", "stop", "warn"] = "raise",
         cuts: Literal["warn", "fail"] = "warn",
+        problems: Literal["warn", "fail"] = "warn",
+        independent_samples: bool = False,
         include: str | Sequence[str] = (),
         exclude: str | Sequence[str] = (),
         max_tensors: int | None = None,
@@ -69,6 +73,8 @@ class Guard:
             max_seconds=max_seconds,
             on_failure=on_failure,
             cuts=cuts,
+            problems=problems,
+            independent_samples=independent_samples,
             include=listed(include),
             exclude=listed(exclude),
             max_tensors=max_tensors,

@@ -22,6 +22,8 @@ class Options:
     max_seconds: float | None
     on_failure: str
     cuts: str
+    problems: str
+    independent_samples: bool
     include: tuple[str, ...]
     exclude: tuple[str, ...]
     max_tensors: int | None
@@ -54,6 +56,7 @@ class Options:
             _require("max_seconds", self.max_seconds, self.max_seconds > 0, "above 0")
         require_choice("on_failure", self.on_failure, ("raise", "stop", "warn"))
         require_choice("cuts", self.cuts, ("warn", "fail"))
+        require_choice("problems", self.problems, ("warn", "fail"))
         for name in ("include", "exclude"):
             for glob in getattr(self, name):
                 _require(name, glob, isinstance(glob, str), "a list of globs over parameter names", TypeError)
@@ -63,9 +66,8 @@ class Options:
                     f"alerts must be callables that take a Report, but one is a {type(alert).__name__}. "
                     "For a URL, use gradguard.Webhook(url)."
                 )
-        _require(
-            "watch_nonfinite", self.watch_nonfinite, isinstance(self.watch_nonfinite, bool), "True or False", TypeError
-        )
+        for name in ("watch_nonfinite", "independent_samples"):
+            _require(name, getattr(self, name), isinstance(getattr(self, name), bool), "True or False", TypeError)
         _require(
             "evidence",
             self.evidence,

@@ -8,12 +8,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from gradguard.allow import entry_for_problem
 from gradguard.errors import GradGuardWarning
 from gradguard.guard.announcements import Announcements
 from gradguard.guard.host import Host
 from gradguard.message import count, describe_cut, some_of, summary
 from gradguard.outputs.alerts import Alert, send_alerts
-from gradguard.outputs.dashboard import Board, scalars
+from gradguard.outputs.dashboard import Board, problem_scalars, scalars
 from gradguard.progress import above_progress_bars, say
 from gradguard.report import Cut, Report
 
@@ -30,16 +31,10 @@ class Reporter:
         self._speaks = host.rank == 0
         self._board: Board | None = None
         self._cuts: set[str] = set()
+        self._problems: dict[str, None] = {}
         self._unexercised: set[str] = set()
         self._this_fit: Counter[str] = Counter()
         self.last_obstacle, self._introduced = "", False
-
-    def warn_of_strays(self, names: list[str]) -> None:
-        if strays := [name for name in names if self._told.first_time(f"stray {name}")]:
-            self.warn(
-                f"a gradient is computed for {count(len(strays), 'parameter')} that no optimizer holds: "
-                f"{some_of(strays)}. Give them to one, or set requires_grad=False."
-            )
 
     def warn_once(self, text: str) -> None:
         if self._told.first_time(text):
@@ -62,13 +57,32 @@ class Reporter:
         new_cuts = [cut for cut in report.cuts if told.first_time(f"cut {cut.module} {cut.location}")]
         new_reason = report.verdict == "inconclusive" and told.first_time(re.sub(r"-?\d[\d.e+-]*", "#", report.reason))
         if self._speaks:
-            self._log(report, coverage, overhead, as_text=news or new_reason or bool(new_cuts))
-            for problem in send_alerts(self._alerts, report, last=is_last) if news else ():
-                say(problem, logging.WARNING)
+            figures = scalars(report, coverage, overhead, len(self._problems))
+            self._log(report, figures, as_text=news or new_reason or bool(new_cuts), is_check=True)
+            if news:
+                self._alert(report, last=is_last)
         if report.verdict == "pass":
             self._remark_on_pass(report, new_cuts, cleared=news)
         elif new_reason:
             self.warn(str(report))
+
+    def publish_problems(self, report: Report, replaced: Report | None, *, ends_run: bool) -> None:
+        for tally in (self._this_fit, self._told.verdicts):
+            tally[report.verdict] += 1
+            tally.subtract([] if replaced is None else [replaced.verdict])
+        self._problems.update((problem.kind, None) for problem in report.problems)
+        new = [problem for problem in report.problems if self._told.first_time(f"problem {problem.kind}")]
+        if self._speaks:
+            self._log(report, problem_scalars(report, len(self._problems)), as_text=bool(new) or ends_run)
+            if new or ends_run:
+                self._alert(report, last=ends_run)
+        for problem in () if ends_run else new:
+            remedy = self._host.usage.format(f"allow=[{entry_for_problem(problem.kind)}]")
+            self.warn(f"a problem at step {report.step}, {problem} If it is deliberate: {remedy}")
+
+    def _alert(self, report: Report, *, last: bool) -> None:
+        for mishap in send_alerts(self._alerts, report, last=last):
+            say(mishap, logging.WARNING)
 
     def _remark_on_pass(self, report: Report, new_cuts: list[Cut], *, cleared: bool) -> None:
         for cut in new_cuts:
@@ -81,14 +95,15 @@ class Reporter:
         if cleared and self._speaks:
             say(f"the gradients are right again. {summary(report)}")
 
-    def _log(self, report: Report, coverage: float, overhead: float, *, as_text: bool) -> None:
+    def _log(self, report: Report, figures: dict[str, float], *, as_text: bool, is_check: bool = False) -> None:
         for logger in self._host.loggers():
             with self._sparing_the_run(f"logging to {type(logger).__name__}"):
-                logger.log_metrics(scalars(report, coverage, overhead), step=report.step)
+                logger.log_metrics(figures, step=report.step)
         with self._sparing_the_run("writing to TensorBoard"):
             if self._board is None:
                 self._board = Board(self._host.tensorboard_writers())
-            self._board.add(report, [name for name, p in self._host.model.named_parameters() if p.requires_grad])
+            if is_check:
+                self._board.add(report, [name for name, p in self._host.model.named_parameters() if p.requires_grad])
             if as_text:
                 self._board.announce(report)
         for logger in self._host.loggers() if report.verdict == "fail" else ():
@@ -125,10 +140,13 @@ class Reporter:
             verdicts = ", ".join(f"{tally[verdict]} {verdict}" for verdict in ("pass", "fail", "inconclusive"))
             missing = f" (not {some_of(uncovered)})" if uncovered and coverage else ""
             discarded = f"; {count(told.discarded, 'non-finite gradient')} discarded" if told.discarded else ""
+            problems = f"{count(len(self._problems), 'open problem')} ({', '.join(self._problems)}); "
             say(
+                f"{problems * bool(self._problems)}"
                 f"{count(tally.total(), 'check')} ({verdicts}); {coverage:.0%} of parameter tensors covered{missing}; "
                 f"{count(len(self._cuts), 'cut')}{discarded}; overhead {overhead:.1%}"
-                f"{', with early checks that a longer run spreads out' if early else ''}."
+                f"{', with early checks that a longer run spreads out' if early else ''}.",
+                logging.WARNING if self._problems else logging.INFO,
             )
         if self._host.unsupported:
             return  # its one warning has been given

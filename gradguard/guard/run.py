@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
+from gradguard.allow import entry_for_problem
 from gradguard.check import Terms
 from gradguard.decide.judge import Policy
-from gradguard.decide.reporting import inconclusive
+from gradguard.decide.reporting import inconclusive, report_on_updates
 from gradguard.errors import Abort, Trouble
 from gradguard.guard.checker import Checker
 from gradguard.guard.clock import Clock
@@ -21,11 +22,13 @@ from gradguard.guard.coverage import room_beside_backward, spare_bytes
 from gradguard.guard.first_gradients import FirstGradients
 from gradguard.guard.host import Host
 from gradguard.guard.options import Options
-from gradguard.guard.outcome import Outcomes
+from gradguard.guard.outcome import Halt, Outcomes
 from gradguard.guard.real_step import RealStep
 from gradguard.guard.selection import Selection
 from gradguard.guard.state import State
+from gradguard.guard.update.follower import Follower
 from gradguard.guard.watch import Watch
+from gradguard.observation import Observation, Skips
 from gradguard.report import Report
 from gradguard.step.capture import Backprop, Capture
 from gradguard.step.peers import gather_from_ranks
@@ -45,6 +48,10 @@ class Run:
         self._checker = Checker(host, options, lambda: self._selection.tensors)
         self._watch = Watch(self._checker, state.announcements, host.device)
         self._outcomes = Outcomes(host, options, state.announcements, reports)
+        self._follower = Follower(host, self._selection, self._clock, distributed=self._checker.distributed)
+        self._problems = Policy(
+            problems_fail=options.problems == "fail", deliberate=options.allow.problems, concerns=options.selects
+        )
         self._real: RealStep | None = None
         self._capture: tuple[Capture, Tensor | None] | None = None
         self._first_gradients: FirstGradients | None = None
@@ -66,7 +73,10 @@ class Run:
         self._watching = (self._options.watch_nonfinite or self._due) and self._host.scaler() is None
         if looks_around := self._due or batch % LOOK_AROUND_EVERY == 0:
             self._selection.look_around()
-        return looks_around or self._watching or bool(self._first_gradients) or not self._host.loss_trains_all
+        if self._due and self._options.only_backward is None:
+            self._follower.follow()
+        listens = self._watching or bool(self._first_gradients) or self._follower.trail is not None
+        return looks_around or listens or not self._host.loss_trains_all
 
     def step_begins(self, arguments: tuple[Any, ...]) -> None:
         """The last moment before the user's code, after every hook that may change the batch or the generators."""
@@ -122,6 +132,10 @@ class Run:
                 report = self._check(real, *captured)
             if report is not None:
                 self._settle(report, real)
+                if report and self._options.independent_samples and real.ordinal == 0:
+                    with self._clock.charging():
+                        observed = self._checker.influence_between_samples(real)
+                    self._review(observed, updated=False)
 
     def update_begins(self, optimizer: Any) -> None:
         self._selection.before_update(optimizer)
@@ -130,6 +144,11 @@ class Run:
             found = self._watch.before_update(optimizer, self._selection.tensors, self._real or RealStep(()))
             if found is not None:
                 self._settle(*found)
+        self._follower.update_begins(optimizer)
+        # Where a scaler decides on each rank, the ranks are only sure to meet at the end of the batch.
+        may_meet = not self._checker.distributed or self._host.scaler() is None
+        if self._problems.problems_fail and self._follower.trail and may_meet and _torch.running_node() is None:
+            self._review(self._follower.handovers(), updated=False)
 
     def batch_ends(self) -> None:
         if self._host.unsupported:
@@ -147,9 +166,17 @@ class Run:
         if self._outcomes.reporter.picture_is_stale():
             with self._clock.charging(synchronised=False):
                 self._outcomes.reporter.redraw()
+        if self._follower.trail is not None:
+            self._review(self._follower.batch_ends(), updated=True)
 
     def run_ends(self, *, finished: bool) -> None:
         self._release()
+        try:
+            if finished and self._follower.trail is not None:
+                with suppress(Halt):
+                    self._review(self._follower.batch_ends(is_last=True), updated=True)
+        finally:
+            self._follower.stop()
         if finished:
             self._watch.catch_up()
             self._selection.look_around()
@@ -184,8 +211,7 @@ class Run:
             self._postponed, self._outcomes.reporter.last_obstacle = self._postponed + 1, report.reason
             return None
         self._postponed = 0
-        strays = [name for name, p in selection.tensors.items() if p.grad is not None and name not in optimized]
-        self._outcomes.reporter.warn_of_strays(strays)
+        self._follower.noise = report.unexercised
         return self._coverage.noting_shortage(report)
 
     def _backprop(self, real: RealStep, capture: Capture, scaled: Tensor | None) -> Backprop:
@@ -211,6 +237,22 @@ class Run:
         self._coverage.wake(awake)
         if awake and not self._due:
             self._schedule.hurry()
+
+    def _review(self, observed: list[Observation], *, updated: bool) -> None:
+        """Every rank calls this at the same point."""
+        with self._clock.charging(synchronised=False):
+            report = report_on_updates(observed, self._problems)
+            if self._checker.distributed:
+                report = max(gather_from_ranks(report), key=lambda each: len(each.problems))
+            if not report.problems:
+                return
+            allow = tuple(dict.fromkeys(entry_for_problem(problem.kind) for problem in report.problems))
+            workings = replace(report._workings, allow=allow, usage=self._host.usage.format("allow=[{}]"))
+            stands_alone = any(isinstance(seen, Skips) for seen in observed)
+            if stands_alone:
+                self._follower.stop()
+            report = replace(report, step=self._host.step_number(), _workings=workings)
+            self._outcomes.settle_problems(report, updated=updated, stands_alone=stands_alone)
 
     def _settle(self, report: Report, real: RealStep | None, *, blind: bool = False) -> None:
         workings = replace(report._workings, usage=self._host.usage.format("allow=[{}]"))

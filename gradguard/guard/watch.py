@@ -24,6 +24,7 @@ from gradguard.step.step import Start
 
 class _Look(NamedTuple):
     flag: Later
+    on_device: Tensor
     real: RealStep
     generators: GlobalGenerators | None
 
@@ -47,10 +48,11 @@ class Watch:
         self._generators = GlobalGenerators([self._device], host=False)
 
     def after_backward(self, parameters: Mapping[str, Tensor], real: RealStep) -> None:
-        flag = Later(may_be_nonfinite(parameter.grad for parameter in parameters.values()))
+        flag = may_be_nonfinite(parameter.grad for parameter in parameters.values())
+        copy = Later(flag)
         self._read()
-        self._unread = _Look(flag, replace(real), self._generators)
-        if flag.on_device.is_cpu or real.start is not None:  # a saved state is not worth keeping for that long
+        self._unread = _Look(copy, flag, replace(real), self._generators)
+        if flag.is_cpu or real.start is not None:  # a saved state is not worth keeping for that long
             self._read()
 
     def _read(self) -> None:
@@ -95,7 +97,7 @@ class Watch:
             return self._suspect is not None
         count = torch.full((), self._suspect is not None, dtype=torch.float32, device=self._device)
         if self._unread is not None:
-            count += self._unread.flag.on_device.to(self._device)
+            count += self._unread.on_device.to(self._device)
         torch.distributed.all_reduce(count)
         found = bool(Later(count).read())
         self._read()

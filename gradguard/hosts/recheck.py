@@ -15,10 +15,10 @@ from torch.nn.parameter import is_lazy
 
 from gradguard.decide.reporting import inconclusive
 from gradguard.guard.guard import Guard
+from gradguard.guard.patches import unpatched
 from gradguard.hosts.loop.guard import LoopGuard
 from gradguard.hosts.loop.host import call, loss_in
 from gradguard.hosts.loop.wrappers import layers_of
-from gradguard.hosts.patches import unpatched
 from gradguard.outputs.evidence import Evidence, read_evidence
 from gradguard.report import GRAVITY, Report
 from gradguard.step.generators import GlobalGenerators

@@ -9,11 +9,11 @@ from transformers import Trainer, TrainerCallback
 from transformers.integrations import TensorBoardCallback
 
 from gradguard.guard.guard import Guard
+from gradguard.guard.patches import Patches
 from gradguard.guard.state import State
 from gradguard.hosts.lightning import _lightning
 from gradguard.hosts.loop.guard import GuardOfLoops
 from gradguard.hosts.loop.host import LoopHost
-from gradguard.hosts.patches import Patches
 from gradguard.hosts.support import ELSEWHERE
 from gradguard.step.step import See
 

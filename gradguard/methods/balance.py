@@ -27,11 +27,13 @@ from gradguard.replay.plan import Observer, Plan
 from gradguard.replay.replay import Replay
 from gradguard.replay.tape import Cursor, Tape
 from gradguard.report import Site
-from gradguard.tensors import is_coarse, map_tensors, real_entries, tensors_in, to_floats
+from gradguard.tensors import is_coarse, map_tensors, norms, real_entries, tensors_in, to_floats
 
 Excuse = Callable[[Site, Call | None], bool]
 """Whether an imbalance at this site, made by this call, is meant."""
 
+OUTSIDE: Edge = (None, 0)
+"""Stands for whatever gives a parameter a gradient that no node sent it. Hooks on leaves are listed there."""
 _BY_DESIGN = ("DirichletBackward", "FakeQuantize", "FusedMovingAvgObs", "EmbeddingBagBackward")
 """Nodes whose gradient PyTorch documents as something other than the derivative."""
 
@@ -69,6 +71,7 @@ class Balance(SlopeReader):
         self._postings: dict[Hashable, list[_Posting]] = defaultdict(list)
         self._group_of = self._form_groups()
         self._post()
+        self._post_outside_the_graph()
         for group in self.groups:
             group.excused = self._is_excused(group, excuse)
         roundings = [
@@ -94,7 +97,7 @@ class Balance(SlopeReader):
         slopes, errors = self.imbalances(direction, stencil)
         slope = direction.dot(self.gradients) + slopes[self.is_counted].sum()
         total, variance = self.replay.peers.sum([slope, np.square(errors[self.is_local]).sum()])
-        return Reading(total, max(variance**0.5, self.digit / 2) if stencil is Stencil.WITH_ERROR else 0.0)
+        return Reading(total, self._at_least(variance**0.5, total) if stencil is Stencil.WITH_ERROR else 0.0)
 
     def rerun(self, shift: Direction | None, observer: Observer) -> float:
         plan = replace(self.plan, shift=shift, observer=observer)
@@ -136,6 +139,25 @@ class Balance(SlopeReader):
             for gradient, group, sign in flows:
                 entries.setdefault(id(gradient), _Posting(gradient, [])).shares.append((group, sign))
             self._postings[where] += entries.values()
+
+    def _post_outside_the_graph(self) -> None:
+        """A hook may run a backward pass of its own, as gradient caching does, and a backward may write ``.grad``."""
+        sent: dict[str | None, list[Tensor]] = defaultdict(list)
+        for edge, flows in self.graph.sent.items():
+            sent[parameter_of(edge[0])] += [gradient for _, gradient in flows]
+        arrived = {name: real_entries(g) for name, g in self.gradients.items() if g is not None}
+        rests = norms(whole - sum(map(real_entries, sent[name])) for name, whole in arrived.items())
+        shares = [(len(self.groups), -1)]
+        postings = {
+            name: _Posting(arrived[name] - sum(map(real_entries, sent[name])), shares)
+            for name, rest, whole in zip(arrived, rests, norms(arrived.values()), strict=True)
+            if rest > max(AGREEMENT, MARGIN * self.epsilon) * whole
+        }
+        if postings and self.graph.root[0] is None:
+            postings["loss"] = _Posting(torch.full((), self.replay.scale, device="cpu"), [(len(self.groups), 1)])
+        for where, posting in postings.items():
+            self._postings[where].append(posting)
+        self.groups += [Group(edge=OUTSIDE)] * bool(postings)
 
     def _edge_flows(self, edge: Edge, flows: list[tuple[Tensor, int, int]]) -> list[tuple[Tensor, int, int]]:
         self.groups.append(Group(edge=edge))

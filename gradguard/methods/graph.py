@@ -41,6 +41,8 @@ class Call:
     end_node: int = 0
     tensors: list[Tensor] = field(default_factory=list)
     """Kept alive so that no address is used twice."""
+    storages: list[tuple[int, bool]] = field(default_factory=list)
+    """Where each of those lay at the time, and whether it had a node."""
     communicates: bool = False
     kernel_epsilon: float = 0.0
     """Its rounding, if it ran in its own dtype."""
@@ -102,6 +104,7 @@ class Graph(Observer):
             outputs = results_of(function, args, result)
             self._sight(outputs, index, is_result=True)
             call.end_node, call.tensors = _torch.next_node_number(), inputs + outputs
+            call.storages = [(storage_address(tensor), tensor.grad_fn is not None) for tensor in call.tensors]
             if call.is_custom and context.last_kernel is not None:
                 call.communicates = context.last_kernel.communicates
             for tensor, before, version in untouched:

@@ -90,7 +90,11 @@ class SlopeReader(ABC):
     def _differentiate(self, at: Callable[[float], float], stencil: Stencil) -> Reading:
         """Two readings may agree by luck, but none is finer than the last digit of the loss."""
         slope, error = differentiate(at, self.loss, stencil)
-        return Reading(slope, max(error, self.digit / 2) if stencil is Stencil.WITH_ERROR else error)
+        return Reading(slope, self._at_least(error, slope) if stencil is Stencil.WITH_ERROR else error)
+
+    def _at_least(self, error: float, slope: float) -> float:
+        on_kinks = self.replay.peers.max(self.replay.ambiguity) * abs(slope) if self.kernel_epsilon else 0.0
+        return max(error, self.digit / 2, on_kinks)
 
 
 class LossReader(SlopeReader):

@@ -18,14 +18,18 @@ REDRAW_SECONDS = 60.0
 MOST_FAILURES_DRAWN = 30
 
 
-def scalars(report: Report, coverage: float, overhead: float) -> dict[str, float]:
+def scalars(report: Report, coverage: float, overhead: float, problems: int) -> dict[str, float]:
     """An inconclusive check has no distance, so that it cannot draw as a healthy point."""
-    values = {"status": STATUS[report.verdict], "coverage": coverage, "overhead": overhead}
+    values = {"status": STATUS[report.verdict], "coverage": coverage, "overhead": overhead, "problems": problems}
     if report.verdict != "inconclusive":
         values["distance"] = report.distance
         if isfinite(report.smallest_fault):
             values["smallest_fault"] = report.smallest_fault
     return {f"gradguard/{name}": value for name, value in values.items()}
+
+
+def problem_scalars(report: Report, problems: int) -> dict[str, float]:
+    return {"gradguard/status": STATUS[report.verdict], "gradguard/problems": problems}
 
 
 def chart_scalars(report: Report) -> dict[str, float]:

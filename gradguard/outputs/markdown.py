@@ -3,7 +3,7 @@
 import html
 import re
 
-from gradguard.message import MOST_LISTED, headline, percent, short, summary, with_error
+from gradguard.message import MOST_LISTED, headline, next_steps, percent, short, summary, with_error
 from gradguard.report import Report, Site
 
 
@@ -25,6 +25,13 @@ def _site(site: Site) -> str:
 
 
 def as_markdown(report: Report) -> str:
+    problems = [f"### PROBLEM at step {report.step}: {p.kind}\n\n{prose(p.message)}" for p in report.problems]
+    if report.verdict == "fail" and not report.broken:
+        return "\n\n".join([*problems, *map(prose, next_steps(report))])
+    return "\n\n".join([*problems, _about_backward(report)])
+
+
+def _about_backward(report: Report) -> str:
     if report.verdict == "inconclusive":
         return f"### No verdict at step {report.step}\n\nNothing is known about the gradients: {prose(report.reason)}"
     cuts = [
@@ -33,7 +40,7 @@ def as_markdown(report: Report) -> str:
     ]
     notes = [prose(note) for note in report.notes]
     if report.verdict == "pass":
-        return "\n\n".join([f"### Gradients are right at step {report.step}", prose(summary(report)), *cuts, *notes])
+        return "\n\n".join([f"### Backprop is right at step {report.step}", prose(summary(report)), *cuts, *notes])
 
     where = [f"**Where:** {_site(site)}" for site in report.culprits[:MOST_LISTED]]
     maybe = [f"**Maybe:** {_site(site)}" for site in report.candidates[:MOST_LISTED]]

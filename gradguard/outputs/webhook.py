@@ -50,7 +50,9 @@ class Webhook:
         return "Webhook(<secret>)"
 
     def __call__(self, report: Report) -> None:
-        body = json.dumps({"text": chat_text(report), "report": as_json(report, LONGEST_LIST)}).encode()
+        problems = [{**vars(problem), "parameters": problem.parameters[:LONGEST_LIST]} for problem in report.problems]
+        fields = {**as_json(report, LONGEST_LIST), "problems": problems}
+        body = json.dumps({"text": chat_text(report), "report": fields}).encode()
         # Alerts run in daemon threads. This one is not, and keeps the process alive for as long as a delivery may take.
         done, longest = threading.Event(), (self._retries + 1) * self._timeout + self._retries * LONGEST_WAIT
         threading.Thread(target=done.wait, args=(longest,), name=_KEEPER, daemon=False).start()
@@ -94,7 +96,8 @@ def chat_text(report: Report) -> str:
     """The message in a code block that nothing in it can close, with every kind of mention defused."""
     text = html.escape(str(report), quote=False)  # Slack reads <!channel> even in code
     text = text.replace("@", "@" + _INVISIBLE).replace("`", "'")
-    opening = f"{_OPENINGS[report.verdict]}\n```\n"
+    is_problem = report.problems and not report.broken
+    opening = f"{'gradguard found a problem in training' if is_problem else _OPENINGS[report.verdict]}\n```\n"
     room = LONGEST_TEXT - len(opening) - len("\n```")
     return opening + (text if len(text) <= room else text[: room - 1] + "…") + "\n```"
 

@@ -14,7 +14,7 @@ from gradguard import _torch
 from gradguard.replay import extensions
 from gradguard.replay.attention.routing import ATTENTION, attend
 from gradguard.replay.context import Context
-from gradguard.replay.cuts import Cuts, writes_first_argument
+from gradguard.replay.cuts import GRAD, Cuts, writes_first_argument
 from gradguard.replay.draws import RECURRENT, run_recurrent
 from gradguard.replay.journal import UNSEEN
 from gradguard.replay.kernels import forward_alone, run_kernel
@@ -75,6 +75,9 @@ class CallMode(TorchFunctionMode):
             return func(context.standins.peek(args[0]), *args[1:], **kwargs)
         if func == _DTYPE:
             return self._dtype_of(args[0])
+        if func == GRAD and context.standins.is_past_backward and (weight := self._trained(args[0])) is not None:
+            with _torch.unobserved():
+                return context.journal.made(torch.ones_like(weight))
         if func is _torch.SET_GRAD_ENABLED:
             self._cuts.grad_mode_changes(args[0])
             return func(*args)
@@ -110,6 +113,11 @@ class CallMode(TorchFunctionMode):
             extensions.operators.add(func)
             context.recording.missed_function = True
         return result
+
+    def _trained(self, tensor: Tensor) -> Tensor | None:
+        standins = self._context.standins
+        source = standins.sources.get(id(tensor)) or source_of(tensor)
+        return standins.peek(tensor) if source and source.name and source.requires_grad else None
 
     def _lend_address(self, func: Run, tensor: Tensor) -> Any:
         context, apparent = self._context, self._promotion.apparent(tensor.dtype)

@@ -66,6 +66,8 @@ class Context:
     """A real parameter reached an operator: some code is invisible to function modes."""
     kernel_epsilons: list[float] = field(default_factory=list)
     """The rounding of each kernel that ran in its own dtype."""
+    ambiguities: list[Tensor] = field(default_factory=list)
+    """For each output of those, the share of its slope that is left open by inputs right on a kink."""
 
     def __post_init__(self, sources: Iterable[Source]) -> None:
         plan, self.journal, self.headroom = self.plan, Journal(), Headroom()

@@ -11,6 +11,7 @@ from gradguard import _torch
 from gradguard.replay.context import Context
 from gradguard.replay.plan import Run
 from gradguard.replay.recording import CutSource
+from gradguard.replay.sites import SAMPLE
 from gradguard.replay.standins import source_of
 from gradguard.report import Site
 from gradguard.tensors import EPSILON, map_tensors, tensors_in
@@ -33,9 +34,9 @@ _COLLECTIVES = {
     for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "reduce")
     if hasattr(dist, name)
 }
-_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
+GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _VIEWS = frozenset({"__getitem__", "__get__", "view", "reshape", "flatten", "t", "transpose", "narrow", "diagonal"})
-_WATCHED = frozenset({*_ALIASING, *_EXPORTING, *_COLLECTIVES, _GRAD, Tensor.detach_, F.gumbel_softmax})
+_WATCHED = frozenset({*_ALIASING, *_EXPORTING, *_COLLECTIVES, GRAD, Tensor.detach_, F.gumbel_softmax})
 
 
 def writes_first_argument(function: Any) -> bool:
@@ -61,6 +62,8 @@ class Cuts:
         watched = function in _WATCHED
         if (not watched and torch.is_grad_enabled()) or self._context.kernels or self._context.in_backward:
             return run(*args, **kwargs)
+        if function is torch.normal and self._region and self._region[0].operation == SAMPLE:
+            return self._reparameterised(self._region[0], run(*args, **kwargs), args[0], args[1])
         tracked = [tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad]
         if not tracked:
             return run(*args, **kwargs)
@@ -138,6 +141,13 @@ class Cuts:
             for target, part in zip(targets, own, strict=True):
                 target.data.copy_(part + self._constant(where[0], target.detach() - part))
         return work
+
+    def _reparameterised(self, site: Site, drawn: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
+        """The draw itself is held. This moves it with its distribution, as far as the cut lets that move."""
+        if self._finding:
+            return drawn
+        old_mean, old_spread = self._context.base.hold((site, "normal"), lambda: (mean.clone(), spread.clone()))
+        return drawn + (mean - old_mean) + (drawn - old_mean) * (spread / old_spread - 1)  # type: ignore[no-any-return]
 
     def _gumbel_softmax(
         self, logits: Tensor, tau: float = 1, hard: bool = False, eps: Any = None, dim: int = -1

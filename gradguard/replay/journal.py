@@ -28,6 +28,10 @@ class Journal:
         self._exposed: dict[Hashable, TensorState] = {}
         self._launcher: Hashable = None
 
+    def made(self, tensor: Tensor) -> Tensor:
+        self.fresh.add(storage_address(tensor))
+        return tensor
+
     def is_old(self, tensor: Tensor) -> bool:
         return is_plain(tensor) and storage_address(tensor) not in self.fresh
 
@@ -54,6 +58,8 @@ class Journal:
         self.written += [] if operator == UNSEEN else [target]
         data = target.data
         self._undo.append(partial(_torch.set_version, target, _torch.version(target)))
+        if not target.requires_grad:
+            self._undo.append(partial(_leave_the_graph, _torch.base_of(target)))
         if operator in ("index_put_", "_index_put_impl_"):
             where = [index if index is None else index.clone() for index in args[1]]
             self._undo.append(partial(torch.ops.aten.index_put_, data, where, torch.ops.aten.index(data, where)))
@@ -83,3 +89,9 @@ class Journal:
                     self.before_write(inner, UNSEEN)
         elif not (target.is_meta or torch.nn.parameter.is_lazy(target)):
             self._undo.append(partial(torch.no_grad()(target.copy_), target.detach().clone()))
+
+
+def _leave_the_graph(tensor: Tensor) -> None:
+    """A write of a tracked value has made it part of the replay's graph."""
+    if tensor.grad_fn is not None:
+        tensor.detach_()

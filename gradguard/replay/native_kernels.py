@@ -84,7 +84,9 @@ def _add_response(launcher: Launcher, anchor: list[Tensor], inputs: Sequence[Ten
         if out.dtype in EPSILON:
             magnitude = out.abs().nan_to_num(0, 0, 0)
             rounding = 2 * launcher.epsilon * (magnitude + magnitude.mean())
-            out += _slope(far_left - out, left - out, right - out, far_right - out, rounding) / gain
+            slope, ambiguity = _slope(far_left - out, left - out, right - out, far_right - out, rounding)
+            out += slope / gain
+            launcher.context.ambiguities.append(ambiguity)
 
 
 def relative_size(change: Tensor, values: Tensor) -> Tensor:
@@ -93,12 +95,17 @@ def relative_size(change: Tensor, values: Tensor) -> Tensor:
     return moved / torch.where(scale > 0, scale, max(change.numel(), 1) ** 0.5 * TARGET)  # type: ignore[no-any-return]
 
 
-def _slope(far_left: Tensor, left: Tensor, right: Tensor, far_right: Tensor, rounding: Tensor) -> Tensor:
-    """The slope of each output entry from its rises at -2, -1, 1 and 2 steps, on the side that has no kink."""
+def _slope(far_left: Tensor, left: Tensor, right: Tensor, far_right: Tensor, rounding: Tensor) -> tuple[Tensor, Tensor]:
+    """The slope of each output entry from its rises at -2, -1, 1 and 2 steps, on the side that has no kink.
+
+    Right on a kink the backward may take either side. The second result is the share of the slope left open.
+    """
     bends = [bend.abs().nan_to_num(torch.inf) for bend in (far_left - 2 * left, left + right, far_right - 2 * right)]
     near = (right - left) / 2
     central = near + (near - (far_right - far_left) / 2 / 2) / (2 * 2 - 1)  # Richardson's extrapolation
     central = torch.where(torch.maximum(bends[0], bends[2]) > MARGIN * (bends[1] + rounding), near, central)
     one_sided = torch.where(bends[0] < bends[2], far_left / 2 - 2 * left, 2 * right - far_right / 2)
     kinked = bends[1] > MARGIN * (torch.minimum(bends[0], bends[2]) + rounding)
-    return torch.where(kinked, one_sided, central).nan_to_num(0, 0, 0)
+    on_a_kink = (torch.maximum(bends[0], bends[2]) + rounding) * MARGIN * MARGIN < bends[1]
+    open_part, whole = (t.nan_to_num(0, 0, 0).norm() for t in (bends[1] * on_a_kink, right.abs() + left.abs()))
+    return torch.where(kinked, one_sided, central).nan_to_num(0, 0, 0), (open_part / whole).nan_to_num(0)

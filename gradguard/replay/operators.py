@@ -134,6 +134,10 @@ class OperatorMode(_torch.DispatchMode):
             for source in sources if self._cursor.recording else ():
                 source.written = True
                 context.recording.altered_by_design.add(str(source.name))
+            if context.standins.is_past_backward:
+                for source in sources:
+                    context.standins.catch_up(source)
+                return None if traits.name.startswith("_foreach") else target
             return self._repeat_change((sources[0].name, traits.name), func, targets, args, kwargs)
         if traits.touches_values and target.requires_grad and self._is_pytorchs_own_no_grad():
             context.recording.needs_grad = True

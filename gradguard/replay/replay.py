@@ -29,7 +29,7 @@ from gradguard.step.capture import Gradients
 from gradguard.step.peers import PeerLeft, PeerReplayFailed, Peers, Signal
 from gradguard.step.sizes import WeightSizes
 from gradguard.step.step import Rewinder, Step
-from gradguard.tensors import EPSILON, map_tensors, storage_address
+from gradguard.tensors import EPSILON, map_tensors, storage_address, to_floats
 
 
 class ReplayError(Exception):
@@ -69,6 +69,8 @@ class Replay:
         self.is_sharded = any(_torch.is_sharded(source.tensor) for source in self.sources)
         self.recording = Recording()
         self.keep_graph = False
+        self.ambiguity = 0.0
+        """The largest share of a native kernel's slope that kinks have left open in any replay."""
         self._aliases: list[Binding] | None = None
         self._with_backward: Outcome | None = None
         self.loss_noise: dict[torch.dtype | None, float] = {}
@@ -187,7 +189,7 @@ class Replay:
             prepare(context)
             result = execute(context).detach()
             context.objections.raise_any()
-            loss = result.item()
+            loss, self.ambiguity = result.item(), max([self.ambiguity, *to_floats(context.ambiguities)])
             difference = propagator.difference_in(result) if propagator else nan
             if native.recording:
                 context.addresses.adopt_rewritten_weights()

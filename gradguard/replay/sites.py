@@ -5,6 +5,7 @@ import copy
 import inspect
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
@@ -30,6 +31,7 @@ _PLUMBING = tuple(
 _STANDARD = (inspect.getfile(copy), inspect.getfile(contextlib))
 
 MODULE_HOOK, BUILT_IN = "a module backward hook", "the built-in backward of"
+SAMPLE = "sample(), where rsample() would carry a gradient"
 
 
 def is_built_in(site: Site) -> bool:
@@ -124,7 +126,9 @@ class Locator:
                 module = self._names.get(id(local["args"][0]), site.module) if local["args"] else site.module
                 return Site(module, operation, location), location.startswith(_TORCH)
             if not filename.startswith((_OURS, *_PLUMBING, *_STANDARD)):
-                return site, filename.startswith(_TORCH)
+                draws = frame.f_code.co_name == "sample" and filename.startswith(_TORCH)
+                is_slip = draws and getattr(frame.f_locals.get("self"), "has_rsample", False)
+                return replace(site, operation=SAMPLE) if is_slip else site, filename.startswith(_TORCH)
         return site, False
 
     def compiled_region(self) -> Site | None:

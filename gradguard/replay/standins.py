@@ -50,6 +50,8 @@ class StandIns:
         self._installed: list[tuple[Any, str, Tensor]] = []
         self.by_storage: dict[int, Source] = {}
         """The parameters whose stand-ins last for the whole replay."""
+        self.is_past_backward = False
+        """The step has been through an earlier backward pass, whose gradients the replay does not have."""
         self.any_frozen = any(source.name and not source.requires_grad for source in self.sources.values())
 
     def install(self, modules: Iterable[nn.Module]) -> None:
@@ -152,6 +154,12 @@ class StandIns:
                     standin = self.leaf(parameter)
                     standin.data = self._values(self.sources[id(parameter)])
                     self._keep(source, standin)
+
+    def catch_up(self, source: Source) -> None:
+        """The step moves this weight by what it makes of a gradient, as SAM does. Today's value is the result."""
+        with _torch.unobserved():
+            today = replace(source, values=_torch.local_part(source.tensor).detach(), written=True)
+            self.leaf(source.tensor).data.copy_(self._values(today))
 
     def gradients(self, names: Iterable[str]) -> dict[str, Tensor | None]:
         for standin in self.leaves() if self._plan.lean else ():

@@ -9,12 +9,13 @@ from enum import Enum, auto
 from pathlib import PurePath
 from types import CellType, FunctionType, ModuleType
 from typing import Any
+from weakref import ProxyTypes
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradguard.step.contents import CONTAINERS, Generator, Native, Resumable, Values, layout_for, layout_of
+from gradguard.step.contents import CONTAINERS, Generator, Native, Resumable, Values, layout_for, layout_of, native_base
 from gradguard.step.generators import GENERATOR_TYPES
 
 MOST_ITEMS, MOST_OBJECTS = 1000, 100_000
@@ -47,7 +48,11 @@ def role_of(kind: type) -> Role:
         return Role.TENSOR
     if issubclass(kind, (nn.Module, np.ndarray, *GENERATOR_TYPES)):
         return Role.HOLDER
-    if issubclass(kind, type | ModuleType | Enum | PurePath | BaseException) or module.startswith(_PROCESS_WIDE):
+    if (
+        issubclass(kind, type | ModuleType | Enum | PurePath | BaseException)
+        or kind in ProxyTypes
+        or module.startswith(_PROCESS_WIDE)
+    ):
         return Role.IGNORED
     if package in _BEYOND_THE_PROCESS or any(base.__name__ == "_CData" for base in kind.__mro__):
         return Role.STREAM
@@ -128,7 +133,7 @@ class Reach:
             return bool(value.nbytes > LARGE or self._copied > COPY_BUDGET)
         if whole or not issubclass(kind, (*CONTAINERS, tuple, np.ndarray)):
             return False
-        size = value.size if issubclass(kind, np.ndarray) else len(value)
+        size = value.size if issubclass(kind, np.ndarray) else native_base(kind).__len__(value)
         return bool(size > (MOST_ITEMS if len(self.objects) < MOST_OBJECTS else 0)) and not self._is_attributes(
             id(value)
         )

@@ -1,20 +1,24 @@
 """The callback, which turns Lightning's hooks into the guard's events."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from gradguard import _torch
 from gradguard.errors import GradGuardWarning
 from gradguard.guard.guard import Guard
 from gradguard.guard.outcome import Halt
+from gradguard.guard.patches import Patches
 from gradguard.guard.run import Run
 from gradguard.hosts.lightning import _lightning, rerun
 from gradguard.hosts.lightning.host import LightningHost
-from gradguard.hosts.patches import Patches
+from gradguard.replay.context import is_checking
 
 
 class GradGuard(Guard, _lightning.Callback):
@@ -77,6 +81,7 @@ class _Events:
         self._trainer, self._run, self._may_halt, self._patches = trainer, run, may_halt, Patches()
         self.is_first_rank: bool = trainer.is_global_zero
         self._loss: Tensor | None = None
+        self._thread, self._in_backward = threading.get_ident(), False
         self._after_fit: Callable[[], None] = lambda: None
 
     def begin_batch(self) -> None:
@@ -87,6 +92,8 @@ class _Events:
         patches.wrap(trainer.strategy, "training_step", self._training_step)
         patches.wrap(trainer.strategy, "backward", self._note_loss)
         patches.wrap(trainer.precision_plugin, "backward", self._backward)
+        if not trainer.lightning_module.automatic_optimization:
+            patches.wrap(torch.autograd, "backward", self._own_backward)
         if self._may_halt:
             patches.wrap(_lightning.optimization_loop(trainer), "run", self._halting)
         for optimizer in trainer.optimizers:
@@ -96,7 +103,10 @@ class _Events:
     def end_batch(self) -> None:
         self._patches.remove()
         self._loss = None
-        self._run.batch_ends()
+        try:
+            self._run.batch_ends()
+        except Halt:
+            self._after_fit = _lightning.stop_now(self._trainer)
 
     def end(self, *, finished: bool) -> None:
         self._patches.remove()
@@ -114,8 +124,25 @@ class _Events:
         return original(loss, *args, **kwargs)
 
     def _backward(self, original: Callable[..., Any], scaled: Tensor, *args: Any, **kwargs: Any) -> None:
-        self._run.backward_begins(scaled, scaled if self._loss is None else self._loss)
-        original(scaled, *args, **kwargs)
+        cotangent = rerun.cotangent_in(args[2:], kwargs)  # the module and the optimizer come first
+        self._watch(partial(original, scaled, *args, **kwargs), scaled, self._loss, cotangent)
+
+    def _own_backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> None:
+        """A library calls autograd itself, in place of ``manual_backward``."""
+        is_elsewhere = threading.get_ident() != self._thread or _torch.running_node() is not None or is_checking()
+        if self._in_backward or is_elsewhere or _torch.inside_function_forward():
+            return original(tensors, *args, **kwargs)  # type: ignore[no-any-return]
+        return self._watch(partial(original, tensors, *args, **kwargs), tensors, None, rerun.cotangent_in(args, kwargs))
+
+    def _watch(self, backward: Callable[[], None], scaled: Any, loss: Tensor | None, cotangent: Any) -> None:
+        with torch.no_grad():
+            scaled = rerun.scalar_behind(scaled, cotangent)
+            self._run.backward_begins(scaled, scaled if loss is None else rerun.scalar_behind(loss, cotangent))
+        self._in_backward = True
+        try:
+            backward()
+        finally:
+            self._in_backward = False
         self._run.backward_ends()
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

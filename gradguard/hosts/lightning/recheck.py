@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from gradguard.guard.patches import Patches
 from gradguard.hosts.lightning import _lightning
 from gradguard.hosts.lightning.callback import GradGuard
-from gradguard.hosts.patches import Patches
 from gradguard.outputs.evidence import Evidence
 from gradguard.tensors import named_tensors, overwrite
 

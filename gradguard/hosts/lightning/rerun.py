@@ -3,15 +3,19 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from gradguard import _torch
 from gradguard.errors import Abort
+from gradguard.guard.patches import Patches, unpatched
 from gradguard.guard.selection import parameters_of
 from gradguard.hosts.lightning import _lightning
-from gradguard.hosts.patches import Patches
 from gradguard.replay.context import current
+from gradguard.tensors import map_tensors
 
 _MODULES = _lightning.classes("LightningModule")
 
@@ -25,13 +29,7 @@ def training_loss(trainer: Any, module: Any, arguments: tuple[Any, ...], ordinal
     """The loss of the step or, under manual optimization, the one given to its ``ordinal``-th backward."""
     with disconnected(trainer) as patches:
         if not module.automatic_optimization:
-            turns = iter(range(ordinal, -1, -1))
-
-            def manual_backward(original: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-                if next(turns) == 0:
-                    raise _Reached(loss)
-
-            patches.wrap(module, "manual_backward", manual_backward)
+            _stop_at_backward(patches, module, ordinal)
         try:
             result = module.training_step(*arguments)
         except _Reached as reached:
@@ -40,6 +38,51 @@ def training_loss(trainer: Any, module: Any, arguments: tuple[Any, ...], ordinal
     if not module.automatic_optimization or not isinstance(loss, Tensor):
         raise Abort("the step does not reach the same backward when it runs again.", ways_out=True)
     return loss
+
+
+def _stop_at_backward(patches: Patches, module: Any, ordinal: int) -> None:
+    """A library may call autograd itself, in place of ``manual_backward``."""
+    turns, context = iter(range(ordinal, -1, -1)), current()
+    plain_backward = unpatched(torch.autograd.backward)
+
+    def backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> None:
+        cotangents = cotangent_in(args, kwargs)
+        if next(turns) == 0:
+            # The real backward took the cotangents for constants.
+            held = context.base.hold("cotangents", lambda: map_tensors(_copy, cotangents))
+            raise _Reached(scalar_behind(roots, held))
+        if context.plan.keep_graph:  # the step may want the gradient of an input
+            plain_backward(roots, cotangents, True)
+        context.standins.is_past_backward = True
+
+    def own_backward(original: Any, *args: Any, **kwargs: Any) -> None:
+        is_nested = context.kernels or _torch.running_node() is not None
+        (original if is_nested else partial(backward, original))(*args, **kwargs)
+
+    patches.wrap(module, "manual_backward", backward)
+    patches.wrap(Tensor, "backward", own_backward)
+    patches.wrap(torch.autograd, "backward", own_backward)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    with _torch.unobserved():
+        return tensor.detach().clone()
+
+
+def cotangent_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Among the arguments of a backward call that follow the loss."""
+    return args[0] if args else kwargs.get("gradient", kwargs.get("grad_tensors"))
+
+
+def scalar_behind(roots: Any, cotangents: Any) -> Tensor:
+    """The one number whose gradient this backward call computes."""
+    pairs = zip_longest(*(x if isinstance(x, list | tuple) else [x] for x in (roots, cotangents)))
+    terms = [root if weight is None else (_wide(root) * weight.conj()).sum().real for root, weight in pairs]
+    return sum(terms[1:], terms[0])  # type: ignore[no-any-return]
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def loss_in(result: Any) -> Any:

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,10 +11,10 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.guard.outcome import Halt
+from gradguard.guard.patches import Patches
 from gradguard.guard.run import Run
 from gradguard.guard.selection import parameters_of
 from gradguard.hosts.loop.host import LoopHost, loss_in
-from gradguard.hosts.patches import Patches
 from gradguard.replay.context import is_checking
 from gradguard.tensors import tensors_in
 
@@ -51,6 +51,8 @@ class LoopEvents:
         if is_checking() or self.should_stop or not torch.is_grad_enabled():
             return step(*args, **kwargs)
         self._end_batch()
+        if self.should_stop:
+            return step(*args, **kwargs)
         self._look_for_misuse()
         self.batches, self._is_open = self.batches + 1, True
         if not self._run.batch_begins(self.batches - 1):
@@ -69,9 +71,12 @@ class LoopEvents:
 
     def close(self, *, finished: bool) -> None:
         self._lasting.remove()
-        self._end_batch()
-        self._run.run_ends(finished=finished)
-        self.host.close()
+        with ExitStack() as steps:  # each runs, even if a problem raises
+            steps.callback(self.host.close)
+            steps.push(lambda error, *_: self._run.run_ends(finished=finished and error is None))
+            self._awaiting.remove()
+            if finished:
+                self._end_batch()
 
     def _await_backward(self, loss: Tensor) -> None:
         edge, value, thread = (loss.grad_fn, loss.output_nr), loss.detach(), threading.get_ident()
@@ -135,7 +140,8 @@ class LoopEvents:
         self._awaiting.remove()
         if self._is_open:
             self._is_open = False
-            self._run.batch_ends()
+            with self._halting():
+                self._run.batch_ends()
 
     def _look_for_misuse(self) -> None:
         if self._followed >= PATIENCE:

@@ -89,8 +89,9 @@ class LoopGuard(GuardOfLoops):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        self._has_stopped = self.should_stop
+        events = self._events
         self._end(finished=kind is None)
+        self._has_stopped = events.should_stop if events else self._has_stopped
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("LoopGuard is for a loop of your own. In Hugging Face's Trainer, use TransformersGuard.")

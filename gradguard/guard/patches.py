@@ -1,6 +1,7 @@
-"""Wrap a method on one object for a while."""
+"""Wrap a method on one object or class for a while."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 _ABSENT = object()
@@ -10,7 +11,10 @@ class _Patch:
     def __init__(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         self.owner, self.name, self.wrapper, self.active = owner, name, wrapper, True
         self.previous, self.original = vars(owner).get(name, _ABSENT), getattr(owner, name)
-        vars(owner)[name] = self
+        _set(owner, name, self)
+
+    def __get__(self, instance: Any, kind: type | None = None) -> Any:
+        return self if instance is None else partial(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.wrapper(self.original, *args, **kwargs) if self.active else self.original(*args, **kwargs)
@@ -19,10 +23,17 @@ class _Patch:
         """Two guards may wrap one method and finish in either order, so the last one to finish clears up."""
         self.active, attributes = False, vars(self.owner)
         while isinstance(top := attributes.get(self.name), _Patch) and not top.active:
-            if top.previous is _ABSENT:
-                del attributes[self.name]
-            else:
-                attributes[self.name] = top.previous
+            _set(self.owner, self.name, top.previous)
+
+
+def _set(owner: Any, name: str, value: Any) -> None:
+    """An instance's own ``__setattr__`` is passed by. On a class, only a method of its own can be wrapped."""
+    if isinstance(owner, type):
+        setattr(owner, name, value)
+    elif value is _ABSENT:
+        del vars(owner)[name]
+    else:
+        vars(owner)[name] = value
 
 
 def unpatched(method: Any) -> Any:

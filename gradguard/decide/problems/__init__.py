@@ -1,0 +1,1 @@
+"""Which problems the observations show. Only the judge calls this."""

@@ -1,0 +1,115 @@
+"""Problems with what an optimizer is given."""
+
+from collections.abc import Iterator, Sequence
+from math import hypot
+
+import numpy as np
+
+from gradguard.constants import MARGIN
+from gradguard.decide.problems.alteration import SLACK, altered, changes, fixed_factors
+from gradguard.message import count, short, some_of
+from gradguard.observation import Discarded, Handover, Sketch, Sketches
+from gradguard.report import Problem
+
+
+def in_handover(seen: Handover) -> Iterator[Problem]:
+    update = f"The update{_at(seen.line)}"
+    if not any(sketch.norm for sketch in seen.given.values()):
+        yield from _given_nothing(seen, update)
+    elif names := altered(seen.accumulated, seen.given, seen.divisor):
+        if all(altered(other, seen.given, seen.divisor) for other in seen.otherwise):
+            yield _altered(names, f"{update} {_how_altered(seen, names)}")
+    else:
+        yield from _mis_scaled(seen, update)
+        yield from _stale(seen, update)
+        if seen.discarded.passes and (seen.discards_again or seen.discarded.passes > 1):  # one may have been a spike
+            yield from in_discarded(seen.discarded)
+
+
+def in_discarded(seen: Discarded) -> Iterator[Problem]:
+    yield Problem(
+        "dropped",
+        seen.parameters,
+        f"The gradient of {count(seen.passes, 'backward pass', 'es')}{_at(seen.line)} was cleared before any update "
+        f"applied it, from {some_of(seen.parameters)}. Look for a zero_grad() between backward() and step(), or "
+        "inside an accumulation window, and for a missing step(). Clear gradients once, after each update.",
+    )
+
+
+def _given_nothing(seen: Handover, update: str) -> Iterator[Problem]:
+    # A product with zero keeps its sign, and a gradient that has been cleared has none.
+    if names := [name for name, sketch in seen.given.items() if np.signbit(sketch.entries).any()]:
+        yield _altered(names, f"{update} is given gradients that were multiplied by zero. {_BAD_NORM}")
+    elif seen.discarded.passes and seen.discards_again:
+        yield from in_discarded(seen.discarded)
+
+
+_BAD_NORM = "Look for clipping to a norm of zero or less, which does not turn clipping off. Skip the call instead."
+
+
+def _how_altered(seen: Handover, names: list[str]) -> str:
+    found = changes(seen.accumulated, seen.given)
+    if all(found[name].is_uniform and found[name].factor < 0 for name in names):
+        return f"is given the opposite of the gradient, and so raises the loss. {_BAD_NORM}"
+    return (
+        "is not given the gradient that backward left, nor a clipped or averaged one. "
+        "Look for code that writes to .grad between backward() and step()."
+    )
+
+
+def _mis_scaled(seen: Handover, update: str) -> Iterator[Problem]:
+    names, root, found = list(seen.accumulated), seen.scale**0.5, changes(seen.accumulated, seen.given)
+    before, after = (_norm(each, names) for each in (seen.accumulated, seen.scaled or seen.accumulated))
+    if root > MARGIN and after < min(root, before / root):
+        yield _altered(
+            names,
+            f"{update} is given a gradient that was cut to a norm of {after:.3g} while it was still multiplied by the "
+            f"loss scale of {seen.scale:g}, so it is far too small. Clip after scaler.unscale_(optimizer), which in "
+            "Lightning is on_before_optimizer_step or gradient_clip_val.",
+        )
+    elif root > MARGIN and seen.scaled is None and found and all(abs(c.factor - 1) < SLACK for c in found.values()):
+        yield _altered(
+            names,
+            f"{update} is given a gradient that is still multiplied by the loss scale of {seen.scale:g}. "
+            "Call scaler.step(optimizer) in place of optimizer.step().",
+        )
+    elif seen.earlier and (fixed := fixed_factors(found, changes(seen.earlier.accumulated, seen.earlier.given))):
+        yield _altered(
+            fixed,
+            f"{update} is given some gradients times a fixed factor that the others do not get. "
+            "Look for code that scales .grad, and give those parameters a learning rate of their own instead.",
+        )
+
+
+def _stale(seen: Handover, update: str) -> Iterator[Problem]:
+    if names := [name for name, pair in seen.leftovers.items() if name in seen.given and _are_akin(*pair)]:
+        yield Problem(
+            "stale",
+            tuple(names),
+            f"{update} applies a gradient that the update before it has already applied, to {some_of(names)}. "
+            "Call zero_grad() after each step().",
+        )
+    elif names := [name for name in seen.foreign if name in seen.given]:
+        yield Problem(
+            "stale",
+            tuple(names),
+            f"{update} also applies the gradient of another optimizer's loss, to {some_of(names)}. "
+            "Call this optimizer's zero_grad() just before the backward() of its own loss.",
+        )
+
+
+def _altered(names: Sequence[str], text: str) -> Problem:
+    return Problem("altered", tuple(names), f"{text} It concerns {some_of(names)}.")
+
+
+def _are_akin(first: Sketch, second: Sketch) -> bool:
+    """An optimizer may work in the gradient's own memory."""
+    return bool(2 * first.linear @ second.linear > np.linalg.norm(first.linear) * np.linalg.norm(second.linear))
+
+
+def _norm(sketches: Sketches, names: list[str]) -> float:
+    return hypot(*(sketches[name].norm for name in names if name in sketches))
+
+
+def _at(line: str) -> str:
+    return f" at {short(line)}" if line else ""

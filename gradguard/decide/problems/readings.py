@@ -1,0 +1,22 @@
+"""Each kind of observation, and what reads it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from gradguard.decide.problems import gradients, samples, weights
+from gradguard.observation import Discarded, Handover, Idle, Influence, Movement, Observation, Replicas, Skips
+from gradguard.report import Problem
+
+READERS: dict[type[Observation], Callable[[Any], Iterator[Problem]]] = {
+    Handover: gradients.in_handover,
+    Discarded: gradients.in_discarded,
+    Movement: weights.in_movement,
+    Skips: weights.in_skips,
+    Idle: weights.in_idle,
+    Replicas: weights.in_replicas,
+    Influence: samples.in_influence,
+}
+
+
+def problems_in(observations: Iterable[Observation]) -> Iterator[Problem]:
+    return (problem for seen in observations for problem in READERS[type(seen)](seen))

@@ -1,0 +1,91 @@
+"""Problems with how the weights move."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradguard.constants import LONGEST_STREAK, MARGIN, TARGET
+from gradguard.message import count, some_of
+from gradguard.observation import Course, Idle, Movement, Replicas, Skips
+from gradguard.report import Problem
+from gradguard.tensors import is_coarse
+
+
+def in_movement(seen: Movement) -> Iterator[Problem]:
+    steady = {name: course for name, course in seen.courses.items() if _is_steady(course)}
+    still = [name for name, course in steady.items() if not _moved(course).any()]
+    if names := [name for name in still if not steady[name].rates[1]]:
+        cause = "the learning rate is zero. Look at the scheduler, and at the counter that a warm-up reads."
+    elif names := _rounded_away({n: c for n, c in steady.items() if is_coarse(c.epsilon) and not c.has_remainder}):
+        cause = (
+            "the weights are in 16 bits, where so small an update is rounded away. "
+            "Keep them in float32 under mixed precision, or use an optimizer with stochastic rounding."
+        )
+    elif names := [n for n in still if len(still) == len(seen.courses) and not steady[n].has_remainder]:
+        cause = "no weight moves at all. Look at the learning rate, and for code that puts the weights back."
+    else:
+        return
+    text = f"In {seen.updates} updates most entries of {some_of(names)} have not moved: {cause}"
+    yield Problem("stalled", tuple(names), text)
+
+
+def _is_steady(course: Course) -> bool:
+    """Neither a warm-up nor the tail of a decay."""
+    earlier, later = course.rates
+    return earlier == later or course.highest_rate / 2 <= later < earlier
+
+
+def _moved(course: Course) -> np.typing.NDArray[np.bool_]:
+    return course.before != course.after  # type: ignore[no-any-return]
+
+
+def _rounded_away(courses: dict[str, Course]) -> list[str]:
+    """Rounding to the nearest spares only small entries. Stochastic rounding lets a large one move now and then."""
+    slow = {name: c for name, c in courses.items() if len(c.before) >= MARGIN and _moved(c).mean() < 0.5}
+    names = [name for name, c in slow.items() if not _moved(c)[np.abs(c.before) >= np.median(np.abs(c.before))].any()]
+    return names if MARGIN * (len(slow) - len(names)) <= len(slow) else []
+
+
+def in_skips(seen: Skips) -> Iterator[Problem]:
+    """A scaler starts too high, and soon finds its level. Below a scale of one, overflow is not the cause."""
+    lasts, is_low = seen.count >= LONGEST_STREAK, seen.scale <= 1
+    if (lasts and is_low) or (seen.is_whole_run and (is_low or 2 * seen.count >= LONGEST_STREAK)):
+        yield Problem(
+            "stalled",
+            seen.parameters,
+            f"{count(seen.count, 'update')} in a row had a gradient that is not finite, in "
+            f"{some_of(seen.parameters)}, and none was applied. The loss scale is {seen.scale:.3g}. "
+            "Run a few steps without the scaler or hook that discards them, and the guard names the operation.",
+        )
+
+
+def in_idle(seen: Idle) -> Iterator[Problem]:
+    names, number = some_of(seen.parameters), count(len(seen.parameters), "parameter")
+    if seen.are_held:
+        text = f"A gradient is computed for {number} whose optimizer does not step: {names}. Call its step()."
+    else:
+        text = f"A gradient is computed for {number} that no optimizer holds: {names}. " + (
+            f"The optimizers hold {count(seen.orphans, 'tensor')} that the model does not. "
+            "Build them after the last change to the model."
+            if seen.orphans
+            else "Give them to one, or set requires_grad=False."
+        )
+    yield Problem("unoptimized", seen.parameters, text)
+
+
+def in_replicas(seen: Replicas) -> Iterator[Problem]:
+    """Tensors that differ from the start, and get gradients of their own, are shards. Those may begin as zeros."""
+    has_shards = not all(tensor.began_alike or tensor.shares_gradient for tensor in seen.tensors.values())
+    names = [
+        name
+        for name, tensor in seen.tensors.items()
+        if tensor.apart > TARGET * tensor.moved and (tensor.shares_gradient or not has_shards)
+    ]
+    if names:
+        cause = (
+            "They get the same gradient, so give all ranks the same weights, learning rate and optimizer state."
+            if all(seen.tensors[name].shares_gradient for name in names)
+            else "Their gradients are not averaged. Call the DDP wrapper and not the module inside it, "
+            "and leave no_sync() before the last backward()."
+        )
+        yield Problem("diverged", tuple(names), f"The ranks hold different values of {some_of(names)}. {cause}")

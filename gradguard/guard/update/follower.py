@@ -1,0 +1,140 @@
+"""Decide how long to follow a run after each check, and collect what was observed."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gradguard import _torch
+from gradguard.guard.clock import Clock
+from gradguard.guard.host import Host
+from gradguard.guard.patches import Patches
+from gradguard.guard.selection import Selection, parameters_of
+from gradguard.guard.update import replicas
+from gradguard.guard.update.courses import Courses
+from gradguard.guard.update.looks import can_read
+from gradguard.guard.update.taps import tap
+from gradguard.guard.update.trail import Trail
+from gradguard.observation import Entries, Handover, Idle, Observation, Skips
+from gradguard.step.peers import gather_from_ranks
+
+MOST_PASSES = 512
+"""A longer accumulation window is not followed to its end."""
+MOST_ROUNDS = 6
+"""Batches with an update, after which an optimizer that has not stepped yet is no longer waited for."""
+
+
+class Follower:
+    def __init__(self, host: Host, selection: Selection, clock: Clock, *, distributed: bool) -> None:
+        self._host, self._selection, self._distributed = host, selection, distributed
+        self._charging = partial(clock.charging, synchronised=False)
+        self.trail: Trail | None = None
+        self._taps, self._courses = Patches(), Courses()
+        self._latest: dict[int, Handover] = {}
+        self._first_weights: Mapping[str, Entries] = {}
+        self._stepped: set[int] = set()
+        self._rounds = self._passes = 0
+        self._has_stepped = self._has_updated = False
+        self.noise: Collection[str] = ()
+        """Tensors whose gradient is only rounding."""
+
+    def follow(self) -> None:
+        """A check is due."""
+        held = set(map(id, parameters_of(self._host.optimizers())))
+        tensors = {
+            name: tensor
+            for name, tensor in self._selection.tensors.items()
+            if (tensor.requires_grad or id(tensor) in held) and can_read(tensor) and not hasattr(tensor, "main_grad")
+        }
+        if self.trail is None or list(map(id, tensors.values())) != list(map(id, self.trail.tensors.values())):
+            self.stop()
+            self.trail = Trail(tensors, self._host.device, self._courses, self._host.step_number(), self._charging)
+            self._taps, self._rounds, self._passes, self._stepped = tap(self.trail), 0, 0, set()
+
+    def stop(self) -> None:
+        self._taps.remove()
+        self.trail = None
+
+    def update_begins(self, optimizer: Any) -> None:
+        if self.trail is not None and _torch.running_node() is None:
+            self.trail.update_begins(optimizer)
+            self._has_stepped = True
+
+    def handovers(self) -> list[Observation]:
+        """Those since the last call. Every rank calls this at the same point."""
+        assert self.trail is not None
+        self.trail.catch_up()
+        keyed, self.trail.handovers = [] if self.trail.is_lost else self.trail.handovers, []
+        found = []
+        for key, handover in keyed:
+            earlier = self._latest.get(key)
+            self._latest[key] = handover
+            self._stepped.add(key)
+            found.append(replace(handover, earlier=earlier, discards_again=not earlier or earlier.discarded.passes > 0))
+        return [*(replicas.with_mean_over_ranks(found, self._host.device) if self._distributed else found)]
+
+    def batch_ends(self, *, is_last: bool = False) -> list[Observation]:
+        """Without an update in this batch, one process reads only what has already arrived."""
+        trail, self._has_stepped, has_stepped = self.trail, False, self._has_stepped
+        assert trail is not None
+        found = self.handovers() if has_stepped or self._distributed or is_last else []
+        self._first_weights = self._first_weights or self._courses.start
+        if has_stepped and self._stepped:
+            self._rounds, self._passes = self._rounds + 1, trail.passes
+        if trail.accounts.skips:
+            is_whole_run = is_last and not self._latest
+            found.append(Skips(trail.accounts.nonfinite, trail.accounts.skips, trail.scale, is_whole_run))
+        is_over = trail.is_lost or is_last or trail.passes - self._passes >= MOST_PASSES
+        is_over |= bool(trail.accounts.moved) and not self._stepped and not has_stepped and trail.passes > MOST_ROUNDS
+        is_whole = has_stepped and self._is_whole(trail)
+        if self._distributed:
+            is_over, is_whole = map(any, zip(*gather_from_ranks((is_over, is_whole)), strict=True))
+        if is_over or is_whole:
+            found += self._conclude(trail)
+            self._has_updated |= bool(self._stepped)
+            self.stop()
+        return found
+
+    def _is_whole(self, trail: Trail) -> bool:
+        """A window that began before the trail did is followed by one more. So is the run's first."""
+        if self._rounds < 1 + (bool(trail.began_midway) or not self._has_updated):
+            return False
+        waiting = (optimizer for optimizer in self._host.optimizers() if id(optimizer) not in self._stepped)
+        reached = {id(trail.tensors[name]) for name in trail.accounts.reached}
+        return self._rounds >= MOST_ROUNDS or reached.isdisjoint(map(id, parameters_of(waiting)))
+
+    def _conclude(self, trail: Trail) -> Iterator[Observation]:
+        trail.look_at_weights()
+        trail.catch_up()
+        if self._distributed:
+            whole = {name: row for name, row in trail.weights.items() if not _torch.is_sharded(trail.tensors[name])}
+            yield replicas.compare(self._first_weights, {} if trail.is_lost else whole, trail.given, self._host.device)
+        if trail.is_lost or not trail.weights:
+            return
+        if not (self._stepped or trail.accounts.moved or trail.accounts.skips):
+            discarded = trail.accounts.take_discarded(trail.tensors)
+            yield from [discarded] * (discarded.passes > MOST_ROUNDS)
+        elif self._stepped:
+            with np.errstate(all="ignore"):
+                yield from self._about_weights(trail, self._host.step_number())
+
+    def _about_weights(self, trail: Trail, step: int) -> Iterator[Observation]:
+        optimizers, courses, accounts = list(self._host.optimizers()), self._courses, trail.accounts
+        held, own = set(map(id, parameters_of(optimizers))), set(map(id, self._host.model.parameters()))
+        still = [name for name in accounts.reached if name in trail.weights and name not in accounts.moved]
+        outside = [name for name, t in trail.tensors.items() if id(t) not in own and name not in accounts.reached]
+        has_master_copies = any(name in trail.given for name in outside)
+        if not has_master_copies and (strays := tuple(name for name in still if id(trail.tensors[name]) not in held)):
+            yield Idle(strays, orphans=len(outside))
+        wasted = [
+            n
+            for n in still
+            if id(trail.tensors[n]) in held and n in accounts.cleared and courses.is_still(n, trail.weights)
+        ]
+        yield from courses.note_wasted(wasted, step)
+        if courses.is_due(step):
+            tensors = {n: t for n, t in trail.tensors.items() if n in trail.weights and n not in self.noise}
+            yield courses.movement(tensors, trail.weights, optimizers, step)
+            courses.begin(trail.weights, step)

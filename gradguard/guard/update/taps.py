@@ -1,0 +1,79 @@
+"""Hear of every backward pass and loss scaler in this thread, whoever calls them."""
+
+import threading
+from collections.abc import Callable, Collection
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
+from gradguard import _torch
+from gradguard.guard.patches import Patches
+from gradguard.replay.context import is_checking
+from gradguard.replay.sites import Locator
+from gradguard.tensors import tensors_in
+
+
+class Listener(Protocol):
+    scaler: GradScaler | None
+
+    def backward_begins(self, roots: list[Tensor]) -> None: ...
+
+    def backward_ends(self) -> None: ...
+
+    def unscaling_begins(self, optimizer: Any) -> None: ...
+
+
+def tap(listener: Listener) -> Patches:
+    thread, patches = threading.get_ident(), Patches()
+
+    def is_training() -> bool:
+        return threading.get_ident() == thread and _torch.running_node() is None and not is_checking()
+
+    def backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if not is_training():
+            return original(tensors, *args, **kwargs)
+        listener.backward_begins(tensors_in(tensors))
+        original(tensors, *args, **kwargs)
+        return listener.backward_ends()
+
+    def scale(original: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+        if scaler.is_enabled() and is_training():
+            listener.scaler = scaler
+        return original(scaler, *args, **kwargs)
+
+    def unscale(original: Callable[..., None], scaler: GradScaler, optimizer: Any) -> None:
+        if scaler.is_enabled() and is_training():
+            listener.unscaling_begins(optimizer)
+        original(scaler, optimizer)
+
+    patches.wrap(torch.autograd, "backward", backward)
+    patches.wrap(GradScaler, "scale", scale)
+    patches.wrap(GradScaler, "unscale_", unscale)
+    return patches
+
+
+def users_line() -> str:
+    """The line that has called PyTorch or Lightning, unless it is only the one that started a trainer."""
+    line = Locator({}).here("").location
+    frames = Locator({}).frames()
+    inner = next(
+        (f for f in frames if f.f_code.co_name == "fit" or line == f"{f.f_code.co_filename}:{f.f_lineno}"), None
+    )
+    return "" if inner is None or inner.f_code.co_name == "fit" else line
+
+
+def reaches_other_leaves(roots: list[Tensor], known: Collection[int]) -> bool:
+    """Such a pass may be run for an input's gradient alone, as an adversarial attack's is."""
+    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = {None, *pending}
+    while pending:
+        node = pending.pop()
+        if not (earlier := node.next_functions) and hasattr(node, "variable") and id(node.variable) not in known:
+            return True
+        for each, _ in earlier:
+            if each not in seen:
+                seen.add(each)
+                pending.append(each)
+    return False
