@@ -150,10 +150,11 @@ def harmless(build, guard=None, data=batches, trainer=dict, **options):
     return Run(callback.reports, module, fitted)
 
 
-def assert_passes(run, at_least=1):
+def assert_passes(run, at_least=1, problems=()):
     assert len(run.reports) >= at_least
     for report in run.reports:
         assert report.verdict == "pass", str(report)
+        assert {problem.kind for problem in report.problems} <= set(problems), str(report)
 
 
 def assert_names(run, module="middle", broken=FIRST):

@@ -280,6 +280,25 @@ def ranks_agree_on_the_default_schedule():
     return [report.step for report in run.reports]
 
 
+@scenario
+def replicas_that_part_and_ones_that_are_averaged_by_hand():
+    def kinds(averaged, rate=0.1, **options):
+        torch.manual_seed(0)
+        optimizer = torch.optim.SGD((net := Net()).parameters(), rate)
+        with gradguard.LoopGuard(net, optimizer, evidence=False, **options) as guard:
+            for batch in own_batches(4):
+                guard.run(net.loss, batch).backward()
+                for p in net.parameters() if averaged else ():
+                    dist.all_reduce(p.grad.div_(2))
+                optimizer.step()
+                optimizer.zero_grad()
+        return {problem.kind for report in guard.reports for problem in report.problems}
+
+    assert kinds(averaged=True) == kinds(averaged=True, problems="fail") == set()
+    assert kinds(averaged=False) == kinds(averaged=True, rate=0.1 + RANK / 10) == {"diverged"}
+    assert kinds(averaged=False, problems="fail", on_failure="stop") == {"diverged"}
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)

@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import Laplace, Normal
 from torch.utils.checkpoint import checkpoint
 
-from gradguard import GradGuard, GradGuardWarning
+from gradguard import GradGuard, GradGuardWarning, check_function
 from tests.helpers import (
     FIRST,
     Apply,
@@ -376,7 +377,7 @@ def test_a_gradient_that_goes_nowhere_is_warned_of_once():
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert_passes(harmless(Forgetful))
+        assert_passes(harmless(Forgetful), problems=["unoptimized"])
     (message,) = (str(warning.message) for warning in caught if warning.category is GradGuardWarning)
     assert "no optimizer holds: first.weight, first.bias" in message
 
@@ -459,3 +460,99 @@ def test_rebinding_data_is_blamed_on_its_line():
         return x
 
     assert first_report(Net(Apply(binarise))).culprit.location == line_of(binarise, "sign")
+
+
+def test_an_opaque_kernel_whose_inputs_lie_right_on_a_kink_is_not_accused():
+    kernel = opaque(torch.float32, 1.0, lambda x: np.maximum(x, x / 4), lambda x: 1 - 0.75 * (x < 0))
+    assert check_function(kernel, torch.zeros(16, 32, requires_grad=True)).verdict != "fail"
+
+
+@pytest.mark.parametrize("family", [lambda x: Normal(x, 0.3), lambda x: Laplace(x, 0.3)])
+@pytest.mark.parametrize("use", ["sample", "rsample", "logged"])
+def test_sample_in_place_of_rsample_is_listed_and_never_fails(family, use):
+    def noisy(x):
+        drawn = family(x).rsample() if use == "rsample" else family(x).sample()
+        return x if use == "logged" else x + drawn
+
+    report = first_report(Net(Apply(noisy)), cuts="fail")
+    assert report and [cut.location for cut in report.cuts] == [line_of(noisy, "drawn =")] * (use == "sample")
+
+
+WORKSPACE = {}
+
+
+class Recycling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = WORKSPACE["slot"].copy_(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.x.cos()
+
+
+def test_a_global_buffer_that_a_kernel_writes_stays_out_of_the_graph():
+    WORKSPACE["slot"] = torch.zeros(16, 32)
+    assert_names(harmless(lambda: Net(Apply(lambda x: Recycling.apply(2 * Recycling.apply(x))))))
+    assert not WORKSPACE["slot"].requires_grad
+
+
+@pytest.mark.parametrize("same_masks", [True, False])
+def test_a_gradient_that_a_hook_makes_with_a_pass_of_its_own(same_masks):
+    class Cached(Net):
+        def training_step(self, batch, batch_idx):
+            state = torch.get_rng_state()
+            with torch.no_grad():
+                loss = self.loss(batch)
+
+            @torch.enable_grad()
+            def again(grad):
+                with torch.random.fork_rng():
+                    if same_masks:
+                        torch.set_rng_state(state)
+                    self.loss(batch).backward(grad)
+
+            loss.requires_grad_().register_hook(again)
+            return loss
+
+    report = first_report(Cached(nn.Dropout(0.3)))
+    assert report.verdict == ("pass" if same_masks else "fail")
+    assert same_masks or (report.culprit.location == line_of(Cached, "def again") and "random numbers" in str(report))
+
+
+def test_weights_that_are_swapped_before_the_backward_pass():
+    class Swapping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.homes = nn.Linear(32, 32).requires_grad_(False), torch.randn(2, 32, 32) / 6
+            self.slot = torch.zeros(32, 32)
+
+        def forward(self, x):
+            for home in self.homes:
+                self.layer.weight.data = self.slot.copy_(home)
+                x = self.layer(x).tanh()
+            return x
+
+    (culprit,) = first_report(Net(Swapping())).culprits
+    assert "in-place write" in culprit.operation and culprit.location == line_of(Swapping, "copy_")
+
+
+def test_a_wrong_second_derivative_is_named():
+    class Wave(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.cos()
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.slope
+
+    class Penalised(Net):
+        def loss(self, batch):
+            x = batch[0].clone().requires_grad_()
+            return torch.autograd.grad(self(x).sum(), x, create_graph=True)[0].square().sum() + self.last.bias.sum()
+
+    report = first_report(Penalised(nn.Sequential(Fault(), Apply(Wave.apply))))
+    assert [site.operation for site in report.culprits] == ["Wave.backward"] and "second derivative" in str(report)

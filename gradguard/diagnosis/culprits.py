@@ -38,6 +38,8 @@ class Blame:
     notes: list[str] = field(default_factory=list)
     allow: list[str] = field(default_factory=list)
     imbalances: dict[str, float] = field(default_factory=dict)
+    symptom: str = ""
+    """Where the figures alone would mislead."""
 
     def add(self, sites: list[Site], call: Call | None = None, *, could_be_meant: bool = False) -> None:
         sites = list(dict.fromkeys(sites))
@@ -65,7 +67,9 @@ def blame_imbalances(bench: Bench, imbalances: Imbalances, blame: Blame) -> None
         if group.edge is not None:
             hooks = balance.sites(group)
             blame.add(hooks or list(balance.graph.spoilers.values()), could_be_meant=bool(hooks))
-            blame.notes += [_SECOND_PASS] * (group.edge == OUTSIDE and bool(hooks))
+            if group.edge == OUTSIDE and hooks:
+                blame.symptom = "not the gradient of the loss that the forward pass computed"
+                blame.notes.append(_SECOND_PASS)
         elif writers := _writers(balance, group):
             blame.add(writers)
         elif any(call.function is torch.autograd.grad for call in calls) and _blame_second_order(bench, balance, blame):

@@ -66,7 +66,7 @@ def _explain(inquiry: Inquiry, worst: str, proofs: dict[str, Finding], diagnosis
         calls = imbalances.balance.graph.calls
         blame_imbalances(bench, imbalances, blame)
     diagnosis.symptom, entries = symptom_of(bench, worst, proof)
-    diagnosis.workings = Workings(entries=entries)
+    diagnosis.symptom, diagnosis.workings = blame.symptom or diagnosis.symptom, Workings(entries=entries)
     for call in list(blame.culprits.values())[:MOST_INTERROGATED]:
         if call and call.is_custom and calls and bench.replay.peers.size == 1:
             blame.notes += interrogate(bench.replay, calls, call)

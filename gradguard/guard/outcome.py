@@ -36,8 +36,7 @@ class Outcomes:
         self.reporter = Reporter(host, announcements, options.alerts)
         address = os.path.join(host.log_folder(), "gradguard") if options.evidence is True else options.evidence
         self._folder, self._folders_written = None if address is False else Folder.at(address), 0
-        self._is_revisable = False
-        """The latest report is from this run."""
+        self.has_reported = False
 
     def settle(
         self, report: Report, real: RealStep | None, coverage: float, overhead: float, *, blind: bool = False
@@ -50,14 +49,14 @@ class Outcomes:
             report = self._with_evidence(report, real)
         self._reports.append(report)
         self.reporter.publish(report, coverage, overhead, ends_run=on_failure != "warn", blind=blind)
-        self._is_revisable = True
+        self.has_reported = True
         if news:
             self._fail(report, real.loss if real else None)
 
     def settle_problems(self, found: Report, *, updated: bool, stands_alone: bool) -> None:
         """They join the report of the check whose update they belong to. As a failure, they take its place."""
         fails, ends_run = found.verdict == "fail", self._options.on_failure != "warn"
-        earlier = self._reports.pop() if self._is_revisable and not stands_alone else None
+        earlier = self._reports.pop() if self.has_reported and not stands_alone else None
         problems = tuple({p.kind: p for p in (*found.problems, *(earlier.problems if earlier else ()))}.values())
         if earlier is not None and (earlier.broken or not fails):
             report = replace(earlier, problems=problems)
@@ -65,7 +64,7 @@ class Outcomes:
             consequence = "The last update has been made." if updated and ends_run else self._consequence(None)
             report = replace(found, problems=problems, _workings=replace(found._workings, consequence=consequence))
         self._reports.append(report)
-        self._is_revisable = True
+        self.has_reported = True
         self.reporter.publish_problems(report, earlier, ends_run=fails and ends_run)
         if fails and ends_run:
             self._fail(report, None)

@@ -11,7 +11,15 @@ class _Patch:
     def __init__(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         self.owner, self.name, self.wrapper, self.active = owner, name, wrapper, True
         self.previous, self.original = vars(owner).get(name, _ABSENT), getattr(owner, name)
+        self.__name__ = name
         _set(owner, name, self)
+
+    def __eq__(self, other: object) -> bool:
+        """PyTorch's functions announce themselves to a function mode by their global name."""
+        return bool(unpatched(self) == unpatched(other))
+
+    def __hash__(self) -> int:
+        return hash(unpatched(self))
 
     def __get__(self, instance: Any, kind: type | None = None) -> Any:
         return self if instance is None else partial(self, instance)

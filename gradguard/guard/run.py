@@ -245,12 +245,20 @@ class Run:
             if self._checker.distributed:
                 report = max(gather_from_ranks(report), key=lambda each: len(each.problems))
             if not report.problems:
+                if (
+                    any(isinstance(seen, Skips) and seen.is_whole_run for seen in observed)
+                    and not self._outcomes.has_reported
+                ):
+                    self._settle(
+                        inconclusive("every update of this run was skipped, as its gradient was not finite."), None
+                    )
                 return
             allow = tuple(dict.fromkeys(entry_for_problem(problem.kind) for problem in report.problems))
             workings = replace(report._workings, allow=allow, usage=self._host.usage.format("allow=[{}]"))
             stands_alone = any(isinstance(seen, Skips) for seen in observed)
             if stands_alone:
                 self._follower.stop()
+                self._follower.has_stalled = True
             report = replace(report, step=self._host.step_number(), _workings=workings)
             self._outcomes.settle_problems(report, updated=updated, stands_alone=stands_alone)
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.constants import HUGE
+from gradguard.constants import AGREEMENT, HUGE, MARGIN
 from gradguard.errors import Abort
 from gradguard.methods.directions import Direction, Noise, RandomPart
 from gradguard.methods.graph import Call, Edge, Graph, Sighting, is_dense, parameter_of, results_of

@@ -93,7 +93,7 @@ class SlopeReader(ABC):
         return Reading(slope, self._at_least(error, slope) if stencil is Stencil.WITH_ERROR else error)
 
     def _at_least(self, error: float, slope: float) -> float:
-        on_kinks = self.replay.peers.max(self.replay.ambiguity) * abs(slope) if self.kernel_epsilon else 0.0
+        on_kinks = 0.0 if self.exact else self.replay.peers.max(self.replay.ambiguity) * abs(slope)
         return max(error, self.digit / 2, on_kinks)
 
 

@@ -51,7 +51,8 @@ class Cuts:
     def __init__(self, context: Context) -> None:
         self._context, self._held = context, context.plan.held
         self._finding = context.native.recording
-        self.active = context.plan.grad and (self._finding or bool(self._held))
+        samples = any(site.operation == SAMPLE for site in context.recording.cuts)
+        self.active = context.plan.grad and (self._finding or bool(self._held) or samples)
         self._region: tuple[Site, bool] | None = None
 
     def grad_mode_changes(self, enabled: bool) -> None:

@@ -20,6 +20,7 @@ from types import (
     SimpleNamespace,
 )
 from typing import Any
+from weakref import ProxyTypes
 
 import numpy as np
 from torch import Tensor, nn
@@ -255,7 +256,7 @@ def layout_for(kind: type) -> Layout:
         return Frozen(kind)
     if is_written_in_python(kind):
         return Layout(kind)
-    return Resumable(kind) if hasattr(kind, "__next__") else Native(kind)
+    return Resumable(kind) if hasattr(kind, "__next__") and kind not in ProxyTypes else Native(kind)
 
 
 def is_written_in_python(kind: type) -> bool:

@@ -36,7 +36,7 @@ class Follower:
         self._first_weights: Mapping[str, Entries] = {}
         self._stepped: set[int] = set()
         self._rounds = self._passes = 0
-        self._has_stepped = self._has_updated = False
+        self._has_stepped = self._has_updated = self.has_stalled = False
         self.noise: Collection[str] = ()
         """Tensors whose gradient is only rounding."""
 
@@ -84,7 +84,7 @@ class Follower:
         if has_stepped and self._stepped:
             self._rounds, self._passes = self._rounds + 1, trail.passes
         if trail.accounts.skips:
-            is_whole_run = is_last and not self._latest
+            is_whole_run = is_last and not (self._latest or self.has_stalled)
             found.append(Skips(trail.accounts.nonfinite, trail.accounts.skips, trail.scale, is_whole_run))
         is_over = trail.is_lost or is_last or trail.passes - self._passes >= MOST_PASSES
         is_over |= bool(trail.accounts.moved) and not self._stepped and not has_stepped and trail.passes > MOST_ROUNDS

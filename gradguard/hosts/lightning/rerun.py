@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.errors import Abort
-from gradguard.guard.patches import Patches, unpatched
+from gradguard.guard.patches import Patches
 from gradguard.guard.selection import parameters_of
 from gradguard.hosts.lightning import _lightning
 from gradguard.replay.context import current
@@ -42,21 +42,21 @@ def training_loss(trainer: Any, module: Any, arguments: tuple[Any, ...], ordinal
 
 def _stop_at_backward(patches: Patches, module: Any, ordinal: int) -> None:
     """A library may call autograd itself, in place of ``manual_backward``."""
-    turns, context = iter(range(ordinal, -1, -1)), current()
-    plain_backward = unpatched(torch.autograd.backward)
+    turns, context, is_inside = iter(range(ordinal, -1, -1)), current(), False
 
     def backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal is_inside
         cotangents = cotangent_in(args, kwargs)
-        if next(turns) == 0:
-            # The real backward took the cotangents for constants.
+        if next(turns) == 0:  # the real backward took the cotangents for constants
             held = context.base.hold("cotangents", lambda: map_tensors(_copy, cotangents))
             raise _Reached(scalar_behind(roots, held))
         if context.plan.keep_graph:  # the step may want the gradient of an input
-            plain_backward(roots, cotangents, True)
-        context.standins.is_past_backward = True
+            is_inside = True
+            torch.autograd.backward(roots, cotangents, retain_graph=True)
+        is_inside, context.standins.is_past_backward = False, True
 
     def own_backward(original: Any, *args: Any, **kwargs: Any) -> None:
-        is_nested = context.kernels or _torch.running_node() is not None
+        is_nested = is_inside or context.kernels or _torch.running_node() is not None
         (original if is_nested else partial(backward, original))(*args, **kwargs)
 
     patches.wrap(module, "manual_backward", backward)
