@@ -17,6 +17,7 @@ from gradguard.diagnosis.nonfinite import diagnose_nonfinite, nonfinite_names
 from gradguard.errors import Abort, Trouble, is_out_of_memory
 from gradguard.measurement import Measurement, Obstacle, Question, Reference, Sample, malformed
 from gradguard.methods.bench import Bench
+from gradguard.methods.leniency import Leniency
 from gradguard.progress import log
 from gradguard.replay.device_memory import giving_memory_back
 from gradguard.replay.own_backward import own_backward
@@ -35,6 +36,10 @@ class Terms:
     allow: Allowances = field(default_factory=Allowances)
     optimized: Collection[str] | None = None
     """The parameters for which getting no gradient at all is a fault. None means all."""
+    lists_surrogates: bool = True
+    """False where the question is about one rule, which a surrogate then fails."""
+    in_training: bool = True
+    """Only there may a solver or an estimator be a little off."""
     exhaustive: bool = False
     may_reduce: bool = False
     """The caller can check a part of the batch, if the report's trouble is ``SIZE``."""
@@ -67,7 +72,8 @@ def _check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints:
                 raise Abort(nonfinite_loss(backprop.loss))
             if real is None and (bad := nonfinite_names(backprop.gradients)):
                 return _nonfinite_report(replay, bad, len(names))
-            inquiry = _open(Bench(replay, backprop, terms.allow, hints.rounding), terms, hints)
+            leniency = Leniency(terms.lists_surrogates and not terms.policy.cuts_fail, terms.in_training, hints.natures)
+            inquiry = _open(Bench(replay, backprop, terms.allow, hints.rounding, leniency), terms, hints)
             _pursue(inquiry)
             diagnosis = diagnose(inquiry)
             return report_on(inquiry.judgement, diagnosis, terms.ways_out)

@@ -97,7 +97,13 @@ def next_steps(report: Report) -> list[str]:
 
 def describe_cut(cut: Cut) -> str:
     reached = cut.parameters[0] if len(cut.parameters) == 1 else count(len(cut.parameters), "tensor")
-    return f"{place(cut)} removes about {percent(cut.share)} of the gradient of {reached}"
+    return f"{place(cut)} {effect_of(cut)} of {reached if cut.parameters else 'the layers before it'}"
+
+
+def effect_of(cut: Cut) -> str:
+    if isnan(cut.share):
+        return "is a surrogate for a forward that is flat, and shapes the gradient"
+    return f"removes about {percent(cut.share)} of the gradient"
 
 
 def place(site: Site) -> str:

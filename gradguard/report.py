@@ -44,7 +44,7 @@ class Cut(Site):
 
     parameters: tuple[str, ...] = ()
     share: float = nan
-    """The size of what is removed, relative to the true gradient of ``parameters``."""
+    """The size of what is removed, relative to the true gradient of ``parameters``. NaN for a surrogate."""
 
 
 @dataclass(frozen=True)

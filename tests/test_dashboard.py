@@ -92,13 +92,13 @@ def test_a_thousand_checks_of_a_thousand_tensors_stay_small(monkeypatch):
     for step in range(1000):
         distances = {name: 10.0 ** -((i * step * 7919) % 83 / 10) for i, name in enumerate(names)}
         board.add(report := Report("pass", step, 1e-6, 1e-6, 0.002, _workings=Workings(distances=distances)), names)
-        for tag, value in dashboard.scalars(report, 1.0, 0.01).items():
+        for tag, value in dashboard.scalars(report, 1.0, 0.01, 0).items():
             writer.add_scalar(tag, value, step)
         if board.picture_is_stale():
             board.draw_history()
     writer.close()
     assert sum(path.stat().st_size for path in Path("logs").rglob("events*")) < 20e6
-    assert sum(len(tags) for tags in events("logs").Tags().values() if isinstance(tags, list)) == 11
+    assert sum(len(tags) for tags in events("logs").Tags().values() if isinstance(tags, list)) == 12
 
 
 def test_merged_columns_keep_the_worst_distance_and_unchecked_cells_stay_empty():

@@ -335,7 +335,7 @@ def test_one_that_shows_only_after_the_update_stops_the_run_then(monkeypatch):
 
 def test_pytorch_is_left_as_it_was_between_checks():
     def parts():
-        return torch.autograd.backward, dict(vars(torch.amp.GradScaler))
+        return [id(part) for part in (torch.autograd.backward, *vars(torch.amp.GradScaler).values())]
 
     before, untouched = parts(), []
     train(lambda *args: (usual(*args), untouched.append(parts() == before)), count=8, every_n_steps=5)

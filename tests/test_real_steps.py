@@ -258,7 +258,7 @@ def test_hooks_that_rewrite_grad_are_no_alarm():
             self.last.weight.grad = None
             self.first.weight.grad.clamp_(-1e-3, 1e-3)
 
-    sound_and_caught(Editing)
+    sound_and_caught(Editing, guard={"allow": ["problem:altered"]})
 
 
 def test_a_zero_initialised_layer_and_a_late_term_are_checked_soon_after_they_start():

@@ -8,6 +8,7 @@ from gradguard.constants import COARSE_TARGET, LONGEST_STREAK
 from gradguard.decide.judge import Judgement, Ruling, Status
 from gradguard.errors import Trouble
 from gradguard.measurement import Gap, Link
+from gradguard.methods.leniency import Nature
 from gradguard.report import Cut, Site
 
 
@@ -30,6 +31,7 @@ class Hints:
     """The paths of large things that the step overwrites after reading them."""
     take_float32: set[Hashable] = field(default_factory=set)
     """Kinds of 16-bit kernel call that do the same in float32."""
+    natures: dict[Site, Nature] = field(default_factory=dict)
     has_surrogates: bool = False
     keeps_graph: bool = False
     """The step calls autograd itself."""

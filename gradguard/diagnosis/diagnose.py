@@ -9,6 +9,7 @@ from gradguard.decide.judge import Status
 from gradguard.decide.reporting import Diagnosis, proof_of
 from gradguard.diagnosis.culprits import Blame, blame_imbalances, blame_precision
 from gradguard.diagnosis.cuts import cuts_that_matter
+from gradguard.diagnosis.excused import about_inexact, surrogates
 from gradguard.diagnosis.linearity import interrogate
 from gradguard.diagnosis.run_faults import blame_run
 from gradguard.diagnosis.symptoms import kind_of, symptom_of
@@ -35,6 +36,8 @@ def diagnose(inquiry: Inquiry) -> Diagnosis:
         if judgement.verdict != "inconclusive":
             measured = cuts_that_matter(inquiry)
             diagnosis.cuts = [cut for cut, _ in measured]
+            diagnosis.cuts += surrogates(inquiry.bench)
+            blame.notes += about_inexact(inquiry.bench)
             shares = {name: replace(gap, spread=gap.size) for cut, gap in measured for name in cut.parameters}
             diagnosis.gaps = {name: shares[name] for name in shares.keys() & proofs if proofs[name].link is Link.CUT}
     except (Exception, Abort) as error:  # trouble here must not hide the verdict

@@ -72,6 +72,11 @@ class Balance(SlopeReader):
         self._group_of = self._form_groups()
         self._post()
         self._post_outside_the_graph()
+        self._spare_kernels, self._coarsest_kernel = spare_kernels, outcome.kernel_epsilon
+        self.excuse(excuse)
+
+    def excuse(self, excuse: Excuse) -> None:
+        replay, spare_kernels = self.replay, self._spare_kernels
         for group in self.groups:
             group.excused = self._is_excused(group, excuse)
         roundings = [
@@ -83,7 +88,7 @@ class Balance(SlopeReader):
         self.excuses_any = replay.peers.any(not self.is_counted.all())
         counted = [rounding for rounding, counts in zip(roundings, self.is_counted, strict=True) if counts]
         leaves_one_out = max(counted, default=0.0) < max(roundings, default=0.0)
-        self.kernel_epsilon = replay.peers.max(max(counted, default=0.0) if leaves_one_out else outcome.kernel_epsilon)
+        self.kernel_epsilon = replay.peers.max(max(counted, default=0.0) if leaves_one_out else self._coarsest_kernel)
         self._origin = self._balances(None, 0.0)
 
     def imbalances(self, direction: Direction, stencil: Stencil) -> Reading:

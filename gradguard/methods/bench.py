@@ -16,6 +16,9 @@ from gradguard.methods.balance import Balance
 from gradguard.methods.directions import Fold
 from gradguard.methods.graph import Call
 from gradguard.methods.imbalances import Imbalances, find_imbalances, settle_cuts
+from gradguard.methods.inexact import find_inexact
+from gradguard.methods.kernels.natures import learn_natures
+from gradguard.methods.leniency import Leniency
 from gradguard.methods.profile import Profile
 from gradguard.methods.readers import CompiledReader, LossReader, PropagatedReader, SlopeReader
 from gradguard.methods.sparing import Notes
@@ -30,7 +33,12 @@ from gradguard.tensors import EPSILON, is_coarse, widest_dtype
 
 
 class Bench:
-    def __init__(self, replay: Replay, backprop: Backprop, allow: Allowances, rounding: Mapping[str, Gap]) -> None:
+    def __init__(
+        self, replay: Replay, backprop: Backprop, allow: Allowances, rounding: Mapping[str, Gap], leniency: Leniency
+    ) -> None:
+        self.leniency, self._has_studied = leniency, set[bool]()
+        self.inexact: dict[Site, float] = {}
+        """The solvers and estimators that are excused, and by what share they are off."""
         self.replay, self.names, self._allow = replay, list(backprop.gradients), allow
         self.real = self.backprop = backprop
         """The two differ where compiled code draws its own random numbers. ``backprop`` is then an eager step's."""
@@ -75,7 +83,19 @@ class Bench:
         return self.allows(site, function, applied_at)
 
     def allows(self, site: Site, function: Any, applied_at: str) -> bool:
+        return self.leniency.is_surrogate(site) or site in self.inexact or self.is_declared(site, function, applied_at)
+
+    def is_declared(self, site: Site, function: Any, applied_at: str) -> bool:
         return self._allow.cover(site, self.replay.locator.modules, function, applied_at)
+
+    def study_kernels(self, *, only_opaque: bool) -> None:
+        if (self.leniency.surrogates or self.leniency.inexact) and only_opaque not in self._has_studied:
+            self._has_studied.add(only_opaque)
+            learn_natures(self.replay, self.leniency.natures, only_opaque=only_opaque)
+
+    @property
+    def balances(self) -> list[Balance]:
+        return [reader for reader in self._readers.values() if isinstance(reader, Balance)]
 
     @cached_property
     def _notes(self) -> Notes:
@@ -169,10 +189,14 @@ class Bench:
     def _balance(self, reference: Reference) -> Balance:
         expected, profile = self.replay.total_loss(self.backward(reference).loss), self.profile(Link.RULE, reference)
         plan = replace(self.plan(reference), held=self.silent_cuts | self.loud_cuts)
+        self.study_kernels(only_opaque=False)
         balance = Balance(self.replay, plan, self.excuses, spare_kernels=reference.spares_kernels)
         rounding = max([balance.digit, *(balance.epsilon * reach for reach in profile.reaches(self.names))])
         if not abs(balance.loss - expected) <= DRIFT * MARGIN * rounding:
             raise Abort("the loss changes from one replay to the next.", ways_out=True)
+        if self.leniency.inexact and self.replay.peers.size == 1:
+            self.inexact |= find_inexact(balance, profile, self.excuses, self.loud_cuts, self.leniency.solvers)
+            balance.excuse(self.excuses)
         settle_cuts(balance, profile, self._cuts)
         return balance
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.replay.calls import SET_DATA, hook_site
+from gradguard.replay.calls import hook_site
 from gradguard.replay.context import Context, current
-from gradguard.replay.cuts import writes_first_argument
+from gradguard.replay.cuts import SET_DATA, writes_first_argument
 from gradguard.replay.plan import Observer
 from gradguard.replay.sites import BUILT_IN, definition, is_custom, is_extension
 from gradguard.replay.standins import name_of

@@ -3,7 +3,7 @@
 import html
 import re
 
-from gradguard.message import MOST_LISTED, headline, next_steps, percent, short, summary, with_error
+from gradguard.message import MOST_LISTED, effect_of, headline, next_steps, short, summary, with_error
 from gradguard.report import Report, Site
 
 
@@ -34,10 +34,7 @@ def as_markdown(report: Report) -> str:
 def _about_backward(report: Report) -> str:
     if report.verdict == "inconclusive":
         return f"### No verdict at step {report.step}\n\nNothing is known about the gradients: {prose(report.reason)}"
-    cuts = [
-        f"**Cut:** {_site(cut)} removes about {percent(cut.share)} of the gradient behind it."
-        for cut in report.cuts[:MOST_LISTED]
-    ]
+    cuts = [f"**Cut:** {_site(cut)} {effect_of(cut)} behind it." for cut in report.cuts[:MOST_LISTED]]
     notes = [prose(note) for note in report.notes]
     if report.verdict == "pass":
         return "\n\n".join([f"### Backprop is right at step {report.step}", prose(summary(report)), *cuts, *notes])

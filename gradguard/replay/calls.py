@@ -14,8 +14,9 @@ from gradguard import _torch
 from gradguard.replay import extensions
 from gradguard.replay.attention.routing import ATTENTION, attend
 from gradguard.replay.context import Context
-from gradguard.replay.cuts import GRAD, Cuts, writes_first_argument
+from gradguard.replay.cuts import GRAD, SET_DATA, Cuts, writes_first_argument
 from gradguard.replay.draws import RECURRENT, run_recurrent
+from gradguard.replay.habits import Habits
 from gradguard.replay.journal import UNSEEN
 from gradguard.replay.kernels import forward_alone, run_kernel
 from gradguard.replay.plan import Run
@@ -47,7 +48,7 @@ _TO_NUMPY = frozenset(_methods("numpy __array__"))
 _UNSEEN_READS = frozenset(
     [*_RAW_MEMORY, *FROM_NUMBERS, torch.asarray, *_methods("new apply_ map_ map2_ storage __deepcopy__ __reduce_ex__")]
 )
-_DTYPE, SET_DATA = Tensor.dtype.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_DTYPE = Tensor.dtype.__get__  # type: ignore[attr-defined]
 _FLAG_SETTERS = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
@@ -103,6 +104,9 @@ class CallMode(TorchFunctionMode):
             run = partial(run_recurrent, context, func, run)
         elif func is Tensor.register_hook and hook_site(context, args[1]) in self._plan.repaired:
             args = (args[0], lambda grad: None)
+        elif func is Tensor.register_hook and context.native.recording:
+            habits = context.recording.hooks.setdefault(hook_site(context, args[1]), Habits())
+            run = partial(_register_watched_hook, context.running_hooks, habits)
         elif context.native.recording:
             run = partial(learning, context, func, run)
         elif self._plan.shortcuts and context.recording.plain.get(func):
@@ -134,8 +138,10 @@ class CallMode(TorchFunctionMode):
     def _take_note(self, func: Any, args: tuple[Any, ...]) -> None:
         context = self._context
         if context.native.recording:
-            context.recording.outline.add(hash((getattr(func, "__name__", ""), _calling_line())))
-            context.note(opaque=func in _RAW_MEMORY)
+            context.recording.outline.add(call := hash((getattr(func, "__name__", ""), _calling_line())))
+            for habits in context.habits():
+                habits.calls[call] += 1
+            context.note(opaque=func in _RAW_MEMORY and func is not Tensor.tolist)
             for kernel in context.running_kernels() if func in _ADDRESSES else ():
                 kernel.opaque = True
                 kernel.addressed.add(storage_address(context.standins.peek(args[0])))
@@ -224,6 +230,17 @@ class CallMode(TorchFunctionMode):
         with _torch.unobserved():
             self._context.journal.before_rebinding(tensor)
         tensor.data = values
+
+
+def _register_watched_hook(running: list[Habits], habits: Habits, tensor: Tensor, hook: Run) -> Any:
+    def watched(gradient: Tensor) -> Any:
+        running.append(habits)
+        try:
+            return hook(gradient)
+        finally:
+            running.pop()
+
+    return tensor.register_hook(watched)
 
 
 def _calling_line() -> tuple[str, int]:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import InitVar, dataclass, field, replace
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -14,8 +15,10 @@ from gradguard.replay.blocks import Blocks, Moment
 from gradguard.replay.domains import Objections
 from gradguard.replay.extensions import Binding
 from gradguard.replay.formats import Imitation
+from gradguard.replay.habits import Habits
 from gradguard.replay.headroom import Headroom
 from gradguard.replay.journal import Journal
+from gradguard.replay.numbers import Numbers
 from gradguard.replay.plan import Plan
 from gradguard.replay.propagation.propagator import Propagator
 from gradguard.replay.recording import KernelCall, Recording
@@ -47,6 +50,10 @@ class Context:
     """Where ``Function.apply`` or an extension's function has been bound to a name."""
     kernels: list[KernelCall] = field(default_factory=list)
     """The custom ``Function`` calls that are running, outermost first."""
+    running_hooks: list[Habits] = field(default_factory=list)
+    numbers: Numbers = field(default_factory=Numbers)
+    noise: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)
+    """In a recording, the memory of random draws and of what is made from them alone."""
     last_kernel: KernelCall | None = None
     kernel_of_node: dict[int, KernelCall] = field(default_factory=dict)
     addresses: Addresses = field(default_factory=Addresses)
@@ -140,7 +147,14 @@ class Context:
                 self.recording.kernel_branches = max(self.recording.kernel_branches, kernel.branches)
                 kernel.communicates |= communicates
 
+    def habits(self) -> list[Habits]:
+        """In a recording, those of the kernel or hook that is running."""
+        return [kernel.habits for kernel in self.running_kernels()] + self.running_hooks
+
     def note_draw(self) -> None:
+        for habits in self.habits():
+            habits.draws_forward |= not self.in_backward
+            habits.draws_backward |= self.in_backward
         if not self.recording.draws_when_compiled and self.locator.compiled_region():
             self.recording.draws_when_compiled = True
 

@@ -1,6 +1,7 @@
 """Find the places where values leave the autograd graph, and hold those values constant on request."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,8 @@ from gradguard.replay.standins import source_of
 from gradguard.report import Site
 from gradguard.tensors import EPSILON, map_tensors, tensors_in
 
-_ALIASING = {Tensor.detach: "detach", torch.detach: "detach", Tensor.data.__get__: ".data"}  # type: ignore[attr-defined]
+_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_ALIASING = {Tensor.detach: "detach", torch.detach: "detach", _DATA: ".data"}
 _EXPORTING = {
     Tensor.item: ".item()",
     Tensor.__float__: "float()",
@@ -54,31 +56,50 @@ class Cuts:
         samples = any(site.operation == SAMPLE for site in context.recording.cuts)
         self.active = context.plan.grad and (self._finding or bool(self._held) or samples)
         self._region: tuple[Site, bool] | None = None
+        self._data: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def grad_mode_changes(self, enabled: bool) -> None:
         if self.active and enabled != torch.is_grad_enabled() and not self._context.kernels:
             self._region = None if enabled else self._context.locator.cut("no_grad")
 
     def call(self, function: Any, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        watched = function in _WATCHED
+        watched = function in _WATCHED or self._writes_unseen(function, args)
         if (not watched and torch.is_grad_enabled()) or self._context.kernels or self._context.in_backward:
             return run(*args, **kwargs)
         if function is torch.normal and self._region and self._region[0].operation == SAMPLE:
             return self._reparameterised(self._region[0], run(*args, **kwargs), args[0], args[1])
         tracked = [tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad]
         if not tracked:
-            return run(*args, **kwargs)
+            result = run(*args, **kwargs)
+            if function == _DATA:
+                self._data[id(result)] = result
+            return result
         if function in _ALIASING:
             return self._alias(_ALIASING[function], args[0])
         if function in _COLLECTIVES:
             return self._collective(_COLLECTIVES[function], tracked, run, args, kwargs)
         if not torch.is_grad_enabled():
             return self._without_grad(function, tracked, run, args, kwargs)
+        if function not in _WATCHED:
+            return self._write_through_data(tracked, run, args, kwargs)
         if function is F.gumbel_softmax:
             return self._gumbel_softmax(*args, **kwargs)
         if function is Tensor.detach_:
             return self._detach_in_place(args[0])
         return self._export(_EXPORTING.get(function, ".grad"), tracked, run(*args, **kwargs))
+
+    def _writes_unseen(self, function: Any, args: tuple[Any, ...]) -> bool:
+        if function == SET_DATA:
+            return not args[0].requires_grad
+        return bool(self._data and args) and id(args[0]) in self._data and writes_first_argument(function)
+
+    def _write_through_data(self, tracked: list[Tensor], run: Run, args: tuple[Any, ...], kwargs: Any) -> Any:
+        """``buffer.data.copy_(x)`` leaves the graph with an alias that nobody keeps."""
+        where, read = self._context.locator.cut("a write through .data"), [t for t in tracked if t is not args[0]]
+        if read and self._meet(where, read):
+            constants = {id(t): self._constant(where[0], t) + (t - t.data) for t in read}
+            args, kwargs = map_tensors(lambda tensor: constants.get(id(tensor), tensor), (args, kwargs))
+        return run(*args, **kwargs)
 
     def _meet(self, where: tuple[Site, bool], tracked: list[Tensor]) -> bool:
         """Note a cut, and say whether it is held."""
@@ -114,7 +135,10 @@ class Cuts:
         if result is None or any(tensor.requires_grad for tensor in tensors_in(result)):
             return result
         where = self._context.locator.cut(operation)
-        return self._constant(where[0], result) if self._meet(where, tracked) else result
+        is_held = self._meet(where, tracked)
+        if self._finding and isinstance(result, float):
+            self._context.numbers.follow(result, self._context.recording.cuts[where[0]], self._context.hooks)
+        return self._constant(where[0], result) if is_held else result
 
     def _without_grad(self, function: Any, tracked: list[Tensor], run: Run, args: tuple[Any, ...], kwargs: Any) -> Any:
         target = args[0] if args and writes_first_argument(function) else None

@@ -16,7 +16,7 @@ from gradguard.replay.recording import KernelCall
 from gradguard.replay.shards import GatherShards
 from gradguard.replay.sites import is_custom, is_extension
 from gradguard.step.generators import GlobalGenerators
-from gradguard.tensors import EPSILON, tensors_in, widening
+from gradguard.tensors import EPSILON, is_strided, tensors_in, widening
 
 
 def _cast_by_custom_fwd(function: Any) -> torch.dtype | None:
@@ -52,6 +52,11 @@ def run_kernel(context: Context, function: Any, run: Run, /, *args: Any, **kwarg
         kernel.dtypes = [cast if dtype in EPSILON and dtype.is_floating_point else dtype for dtype in kernel.dtypes]
     ours = function in (_torch.ModuleHookFunction, GatherShards) or kernel.communicates
     kernel.is_users = not ours and (is_custom(function) or is_extension(function))
+    if context.native.recording and kernel.is_users and context.plan.backward:
+        kernel.site = context.locator.function_site(function)
+        with _torch.unobserved():
+            given = (t for t in tensors_in((args, kwargs)) if is_strided(t) and not t.requires_grad)
+            kernel.habits.draws_forward = any(tensor.untyped_storage() in context.noise for tensor in given)
     context.kernels.append(kernel)
     try:
         exposed = _expose_bystanders(context, args, kwargs) if kernel.is_users else []

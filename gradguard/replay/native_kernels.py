@@ -84,7 +84,9 @@ def _add_response(launcher: Launcher, anchor: list[Tensor], inputs: Sequence[Ten
         if out.dtype in EPSILON:
             magnitude = out.abs().nan_to_num(0, 0, 0)
             rounding = 2 * launcher.epsilon * (magnitude + magnitude.mean())
-            slope, ambiguity = _slope(far_left - out, left - out, right - out, far_right - out, rounding)
+            slope, ambiguity = _slope(
+                far_left - out, left - out, right - out, far_right - out, rounding, launcher.epsilon
+            )
             out += slope / gain
             launcher.context.ambiguities.append(ambiguity)
 
@@ -95,7 +97,9 @@ def relative_size(change: Tensor, values: Tensor) -> Tensor:
     return moved / torch.where(scale > 0, scale, max(change.numel(), 1) ** 0.5 * TARGET)  # type: ignore[no-any-return]
 
 
-def _slope(far_left: Tensor, left: Tensor, right: Tensor, far_right: Tensor, rounding: Tensor) -> tuple[Tensor, Tensor]:
+def _slope(
+    far_left: Tensor, left: Tensor, right: Tensor, far_right: Tensor, rounding: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
     """The slope of each output entry from its rises at -2, -1, 1 and 2 steps, on the side that has no kink.
 
     Right on a kink the backward may take either side. The second result is the share of the slope left open.
@@ -106,6 +110,7 @@ def _slope(far_left: Tensor, left: Tensor, right: Tensor, far_right: Tensor, rou
     central = torch.where(torch.maximum(bends[0], bends[2]) > MARGIN * (bends[1] + rounding), near, central)
     one_sided = torch.where(bends[0] < bends[2], far_left / 2 - 2 * left, 2 * right - far_right / 2)
     kinked = bends[1] > MARGIN * (torch.minimum(bends[0], bends[2]) + rounding)
-    on_a_kink = (torch.maximum(bends[0], bends[2]) + rounding) * MARGIN * MARGIN < bends[1]
+    straight = rounding + MARGIN * epsilon * (far_left.abs() + far_right.abs())
+    on_a_kink = (torch.maximum(bends[0], bends[2]) <= straight) & (bends[1] > MARGIN * MARGIN * straight)
     open_part, whole = (t.nan_to_num(0, 0, 0).norm() for t in (bends[1] * on_a_kink, right.abs() + left.abs()))
     return torch.where(kinked, one_sided, central).nan_to_num(0, 0, 0), (open_part / whole).nan_to_num(0)

@@ -16,7 +16,7 @@ from gradguard.replay.standins import name_of
 from gradguard.replay.traits import Traits, traits_of
 from gradguard.replay.wide_kernels import FRUGAL_KERNELS, WIDE_KERNELS
 from gradguard.step.peers import Signal
-from gradguard.tensors import EPSILON, map_tensors, storage_address, tensors_in, widening
+from gradguard.tensors import EPSILON, is_strided, map_tensors, storage_address, tensors_in, widening
 
 _MISSING = object()
 
@@ -35,13 +35,26 @@ class OperatorMode(_torch.DispatchMode):
         if self._cursor.recording:
             self._context.recording.attended += traits.needs_attention or "dtype" in (kwargs or ())
         with _torch.without_function_modes():
+            if self._cursor.recording and (traits.is_branch or traits.name == "_local_scalar_dense"):
+                for habits in self._context.habits():
+                    habits.tests += _is_inexact(args) and all(t.numel() == 1 for t in tensors_in(args))
             if args and type(args[0]) is Tensor and args[0].is_nested:  # such a tensor has no shape to go by
                 return func(*args, **(kwargs or {}))
             if traits.is_view:
                 return self._view(func, traits, args, kwargs or {})
             if traits.collective:
                 return self._communicate(func, args, kwargs or {})
-            return self._compute(func, traits, self._confine(traits, args) if traits.asserts else args, kwargs or {})
+            result = self._compute(func, traits, self._confine(traits, args) if traits.asserts else args, kwargs or {})
+            if self._cursor.recording and self._plan.backward and (traits.seeded or self._context.noise):
+                self._follow_noise(traits, args, result)
+            return result
+
+    def _follow_noise(self, traits: Traits, args: tuple[Any, ...], result: Any) -> None:
+        noise, read = self._context.noise, tensors_in(args)
+        is_draw = traits.seeded and traits.rule is not None and traits.name != "native_dropout"
+        is_noise = is_draw or (bool(read) and all(is_strided(t) and t.untyped_storage() in noise for t in read))
+        for out in filter(is_strided, tensors_in(result)):
+            (noise.add if is_noise else noise.discard)(out.untyped_storage())
 
     def _look_for_extension(self) -> None:
         """One may read memory unseen."""
@@ -74,7 +87,11 @@ class OperatorMode(_torch.DispatchMode):
             and not context.in_native_kernel
         ):
             return self._hold(CONSTANT, func, traits, args, kwargs)  # the bits of a float
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        for habits in context.habits() if self._cursor.recording else ():
+            for view in (view for view in tensors_in(result) if is_strided(view) and view.numel() > 1):
+                habits.slices[storage_address(view)].add(int(view.storage_offset()))
+        return result
 
     def _communicate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._context.note(communicates=True)
@@ -190,6 +207,7 @@ class OperatorMode(_torch.DispatchMode):
             rule = None
         if traits.seeded and self._cursor.recording:
             context.note_draw()
+            context.numbers.see_draw(args)
         if rule is not None:
             return self._hold(rule, func, traits, args, kwargs)
         if traits.name in FUSED and self._cursor.recording:

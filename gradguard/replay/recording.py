@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradguard.replay.formats import PRODUCTS, Formats, epsilon
+from gradguard.replay.habits import Habits
 from gradguard.replay.standins import name_of
 from gradguard.replay.tape import Tape
 from gradguard.report import Site
@@ -41,6 +42,8 @@ class KernelCall:
     is_noisy: bool = False
     """A lean replay has found that rounding swamps a difference of its outputs."""
     branches: int = 0
+    site: Site | None = None
+    habits: Habits = field(default_factory=Habits)
     communicates: bool = False
 
     @property
@@ -112,6 +115,7 @@ class Recording:
     needs_grad: bool = False
     communicates: bool = False
     kernels: list[KernelCall] = field(default_factory=list)
+    hooks: dict[Site, Habits] = field(default_factory=dict)
     take_float32: set[Hashable] = field(default_factory=set)
     """The kinds of kernel call that have been found to."""
     kernel_branches: int = 0

@@ -26,6 +26,7 @@ from gradguard.replay.sites import Locator
 from gradguard.replay.sources import sources_of, written_buffers
 from gradguard.replay.tape import Cursor, Tape
 from gradguard.step.capture import Gradients
+from gradguard.step.generators import GlobalGenerators
 from gradguard.step.peers import PeerLeft, PeerReplayFailed, Peers, Signal
 from gradguard.step.sizes import WeightSizes
 from gradguard.step.step import Rewinder, Step
@@ -139,6 +140,17 @@ class Replay:
             yield
         finally:
             self.sources, self.recording = sources, recording
+
+    @contextmanager
+    def redrawn(self) -> Iterator[None]:
+        """Replay, from a recording of its own, with other random numbers than the real step's."""
+        start, recording = self.step.start, self.recording
+        generators, start.generators = start.generators, GlobalGenerators.seeded(start.devices, self.next_seed())
+        try:
+            self.record(Plan(backward=True))
+            yield
+        finally:
+            start.generators, self.recording = generators, recording
 
     def run(self, plan: Plan, base: Cursor | None = None) -> Outcome:
         return self._attempt(plan, self.recording, base or Cursor(Tape(), recording=True), execute_watched)

@@ -47,7 +47,7 @@ def check_model(
     for name, parameter in parameters.items():
         require_differentiable(name, parameter)
     step = as_step(model, lambda: require_scalar_loss("loss_fn", current().see(loss_fn)()), parameters, None, loss_fn)
-    return _run(step, _terms(model, allow, cuts, exhaustive, needs_a_gradient=True), "check_model")
+    return _run(step, _terms(model, allow, cuts, exhaustive, is_model=True), "check_model")
 
 
 @torch.inference_mode(False)
@@ -108,13 +108,21 @@ def check_function(
 
 
 def _terms(
-    root: nn.Module, allow: Sequence[AllowEntry], cuts: str, exhaustive: bool, *, needs_a_gradient: bool = False
+    root: nn.Module, allow: Sequence[AllowEntry], cuts: str, exhaustive: bool, *, is_model: bool = False
 ) -> Terms:
     require_choice("cuts", cuts, ("warn", "fail"))
     allowances = Allowances(listed(allow))
     allowances.require_matches(root)
-    policy = Policy(cuts_fail=cuts == "fail", needs_a_gradient=needs_a_gradient)
-    return Terms(policy, allowances, exhaustive=exhaustive, ways_out=WAYS_OUT, passes_errors_on=True)
+    policy = Policy(cuts_fail=cuts == "fail", needs_a_gradient=is_model)
+    return Terms(
+        policy,
+        allowances,
+        lists_surrogates=is_model,
+        in_training=False,
+        exhaustive=exhaustive,
+        ways_out=WAYS_OUT,
+        passes_errors_on=True,
+    )
 
 
 def _run(step: Step, terms: Terms, caller: str) -> Report:

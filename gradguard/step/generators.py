@@ -42,6 +42,16 @@ class GlobalGenerators:
         self.numpy = np.random.get_state(legacy=False) if host else None
         self._recurrent = {d: RecurrentDropout(d) for d in self.devices if host and has_recurrent_dropout(d)}
 
+    @classmethod
+    def seeded(cls, devices: Iterable[torch.device], seed: int) -> "GlobalGenerators":
+        """No generator moves until they are restored."""
+        states = cls(devices)
+        states.cpu = torch.Generator().manual_seed(seed).get_state()
+        states.devices = {device: torch.Generator(device).manual_seed(seed).get_state() for device in states.devices}
+        states.python = random.Random(seed).getstate()
+        states.numpy = np.random.RandomState(seed % 2**32).get_state(legacy=False)
+        return states
+
     def restore(self) -> None:
         torch.set_rng_state(self.cpu)
         for device, state in self.devices.items():

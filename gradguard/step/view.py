@@ -162,7 +162,8 @@ class View:
     def _fill(self, keys: list[int]) -> None:
         # A substitute may be built from what others hold, and a set or a dict hashes what it is given.
         later = {key for key in keys if key in self._altered or key in self._twins}
-        for key in [*(key for key in keys if key not in later), *(key for key in reversed(keys) if key in later)]:
+        ordered = sorted((key for key in reversed(keys) if key in later), key=self._hashes_a_substitute)
+        for key in [*(key for key in keys if key not in later), *ordered]:
             layout, contents = layout_of(self._reach.objects[key]), self._reach.contents[key]
             target = self._twins.get(key, self._reach.objects[key])
             if key in later:
@@ -172,6 +173,12 @@ class View:
                 self._busy.update(() if key in self._twins else (key,))
                 if not isinstance(layout, Generator) and key not in later and not layout.holds(target, contents):
                     raise Irreversible(self._reach.path(key))
+
+    def _hashes_a_substitute(self, key: int) -> bool:
+        value, contents = self._reach.objects[key], self._reach.contents[key]
+        hashed = contents if isinstance(value, set) else contents[-2::-2] if isinstance(value, dict) else ()
+        frozen = [item for item in contents if type(item) is frozenset]
+        return not self._replaced.isdisjoint(map(id, (*hashed, *frozen)))
 
     def _undo_arrays(self) -> None:
         for array in self._locked.values():

@@ -1,6 +1,7 @@
 """Hear of every backward pass and loss scaler in this thread, whoever calls them."""
 
 import threading
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
@@ -25,26 +26,30 @@ class Listener(Protocol):
     def unscaling_begins(self, optimizer: Any) -> None: ...
 
 
-def tap(listener: Listener) -> Patches:
-    thread, patches = threading.get_ident(), Patches()
+def tap(owner: Listener) -> Patches:
+    """A loop may end without closing its guard, so the taps keep nothing alive."""
+    thread, patches, alive = threading.get_ident(), Patches(), weakref.ref(owner)
+    weakref.finalize(owner, patches.remove)
 
-    def is_training() -> bool:
-        return threading.get_ident() == thread and _torch.running_node() is None and not is_checking()
+    def listening() -> Listener | None:
+        is_training = threading.get_ident() == thread and _torch.running_node() is None and not is_checking()
+        return alive() if is_training else None
 
     def backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if not is_training():
+        if (listener := listening()) is None:
             return original(tensors, *args, **kwargs)
         listener.backward_begins(tensors_in(tensors))
         original(tensors, *args, **kwargs)
         return listener.backward_ends()
 
     def scale(original: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
-        if scaler.is_enabled() and is_training():
+        scaled = original(scaler, *args, **kwargs)
+        if scaler.is_enabled() and any(t.requires_grad for t in tensors_in(scaled)) and (listener := listening()):
             listener.scaler = scaler
-        return original(scaler, *args, **kwargs)
+        return scaled
 
     def unscale(original: Callable[..., None], scaler: GradScaler, optimizer: Any) -> None:
-        if scaler.is_enabled() and is_training():
+        if scaler.is_enabled() and (listener := listening()):
             listener.unscaling_begins(optimizer)
         original(scaler, optimizer)
 

@@ -69,6 +69,7 @@ class Trail:
         one = torch.ones((), dtype=torch.float32, device=self._device)
         self._pass = users_line(), reaches_other_leaves(roots, set(map(id, self.tensors.values())))
         self._look(enter, self.tensors, self.tensors, self.scaler and self.scaler.scale(one))
+        self.scaler = None
 
     @_event
     def backward_ends(self) -> None:

@@ -20,6 +20,7 @@ def _packages() -> list[ModuleType]:
 
 
 PACKAGES = _packages()
+SIGNALS = "trainer.connectors.signal_connector._SignalConnector"
 
 if TYPE_CHECKING:
     Callback = pytorch_lightning.Callback

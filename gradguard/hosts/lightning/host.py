@@ -12,8 +12,10 @@ from gradguard.hosts.lightning import _lightning, rerun
 from gradguard.hosts.lightning.support import unsupported
 from gradguard.step.step import See
 
-_OWN = sum(map(_lightning.classes, ("loggers.Logger", "profilers.Profiler", "callbacks.ProgressBar")), ())
-"""These only record or show the run, and go on doing so during a check."""
+_OWN = sum(
+    map(_lightning.classes, ("loggers.Logger", "profilers.Profiler", "callbacks.ProgressBar", _lightning.SIGNALS)), ()
+)
+"""These only record or show the run, or lead to its signal handlers, and go on doing so during a check."""
 
 
 class LightningHost(Host):

@@ -33,6 +33,7 @@ Measure = Callable[[Trial], dict[int, Answer]]
 def quickly(bench: Bench, question: Question) -> Iterator[Measurement]:
     """At a few launches for each, and with no wait for the device."""
     bench.record_backward(leanly=True)
+    bench.study_kernels(only_opaque=True)
     question = replace(question, kernels=tuple(bench.kernels_to_visit()))
     yield from _visit(bench, question, twins.quickly, slopes.quickly, Weight.GLANCE)
 

@@ -1,0 +1,30 @@
+"""What a kernel or a hook is seen to do in a recording that marks a solver or an estimator."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from gradguard.constants import SEARCH
+
+
+@dataclass
+class Habits:
+    calls: Counter[Hashable] = field(default_factory=Counter)
+    """Of each function from each line."""
+    tests: int = 0
+    """Single floats that were compared or read, as a test of convergence does."""
+    slices: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """For each storage, where the views of it begin."""
+    draws_forward: bool = False
+    """Or is handed noise."""
+    draws_backward: bool = False
+
+    @property
+    def iterates(self) -> bool:
+        """A loop over chunks or time steps is no iteration: it takes a new slice of its input each time."""
+        walks = any(2 * len(offsets) >= SEARCH for offsets in self.slices.values())
+        return max(self.calls.values(), default=0) >= SEARCH and (2 * self.tests >= SEARCH or not walks)
+
+    @property
+    def draws(self) -> bool:
+        return self.draws_forward or self.draws_backward
