@@ -1,8 +1,11 @@
 """A report in words."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
+from importlib import metadata
 from math import isnan
 from typing import Any, TypeAlias
 
@@ -11,7 +14,8 @@ Cut: TypeAlias = Any
 Report: TypeAlias = Any
 Site: TypeAlias = Any
 
-MOST_LISTED = 5
+MOST_LISTED, FEW = 5, 3
+_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 
 
 def describe(report: Report) -> str:
@@ -23,7 +27,7 @@ def describe(report: Report) -> str:
             [
                 summary(report),
                 *problems,
-                *(f"  cut      {describe_cut(cut)}" for cut in report.cuts),
+                *(f"  cut      {text}" for text in describe_cuts(report.cuts)),
                 *(f"  note     {note}" for note in report.notes),
             ]
         )
@@ -56,6 +60,10 @@ def failure_rows(report: Report) -> list[tuple[str, str]]:
     rows = _where(report.culprits)
     if not report.culprits and report._workings.locates:
         rows.append(("where", "the evidence does not single out a place"))
+    rows += [
+        ("library", f"That code is in {name}. Try a newer release, or tell its authors.")
+        for name in libraries_of(report.culprits)
+    ]
     rows += [("maybe", place(site)) for site in report.candidates[:MOST_LISTED]]
     rows.append(("what", report.reason))
     if report.broken:
@@ -66,7 +74,7 @@ def failure_rows(report: Report) -> list[tuple[str, str]]:
         if others:
             rows.append(("", f"then {some_of([name for name, _ in others])}"))
     blamed = {site.location for site in report.culprits}
-    rows += [("cut", describe_cut(cut)) for cut in report.cuts[:MOST_LISTED] if cut.location not in blamed]
+    rows += [("cut", text) for text in describe_cuts([cut for cut in report.cuts if cut.location not in blamed])]
     return rows + problems + [("note", note) for note in report.notes]
 
 
@@ -75,14 +83,14 @@ def _where(culprits: Sequence[Site]) -> list[tuple[str, str]]:
     modules: dict[Site, list[str]] = {}
     for site in culprits:
         modules.setdefault(replace(site, module=""), []).append(site.module or "the root module")
-    rows = [("where", place(replace(site, module=some_of(names)))) for site, names in modules.items()]
+    rows = [("where", place(replace(site, module=some_of(names, FEW)))) for site, names in modules.items()]
     more = len(rows) - MOST_LISTED
     return [*rows[:MOST_LISTED], ("", f"and {more} more in report.culprits")] if more > 0 else rows
 
 
-def some_of(names: Sequence[str]) -> str:
-    more = len(names) - MOST_LISTED
-    return ", ".join(names[:MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+def some_of(names: Sequence[str], most: int = MOST_LISTED) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
 
 
 def next_steps(report: Report) -> list[str]:
@@ -93,6 +101,26 @@ def next_steps(report: Report) -> list[str]:
         f"Evidence: {short(report.evidence)}" if report.evidence else "",
     ]
     return [line for line in lines if line]
+
+
+def merged(cuts: Sequence[Cut]) -> list[Cut]:
+    """One for each line of code, however many modules run it, with the largest share."""
+    lines: dict[tuple[str, str], list[Cut]] = {}
+    for cut in cuts:
+        lines.setdefault((cut.operation, cut.location), []).append(cut)
+    return [
+        replace(
+            same[0],
+            module=some_of([cut.module or "the root module" for cut in same], FEW),
+            parameters=tuple(dict.fromkeys(name for cut in same for name in cut.parameters)),
+        )
+        for same in lines.values()
+    ]
+
+
+def describe_cuts(cuts: Sequence[Cut]) -> list[str]:
+    texts = [describe_cut(cut) for cut in merged(cuts)]
+    return texts[:MOST_LISTED] + [f"and {len(texts) - MOST_LISTED} more in report.cuts"] * (len(texts) > MOST_LISTED)
 
 
 def describe_cut(cut: Cut) -> str:
@@ -111,7 +139,23 @@ def place(site: Site) -> str:
 
 
 def short(path: str) -> str:
-    return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+    """From the installed package, or from the working folder."""
+    installed = _INSTALLED.split(path)
+    return installed[-1] if installed[1:] else path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+
+
+def libraries_of(sites: Sequence[Site]) -> list[str]:
+    """The name and version of each installed library that one of these places lies in."""
+    inside = (_INSTALLED.split(site.location) for site in sites)
+    return list(dict.fromkeys(filter(None, (_library(*parts[-2:]) for parts in inside if parts[1:]))))
+
+
+@lru_cache
+def _library(before: str, location: str) -> str:
+    file = location.rpartition(":")[0].replace(os.sep, "/")
+    folders = [os.path.join(before, name) for name in ("site-packages", "dist-packages")]
+    owners = (each for each in metadata.distributions(path=folders) if f"{file}," in (each.read_text("RECORD") or ""))
+    return next((f"{owner.name} {owner.version}" for owner in owners), "")
 
 
 def with_error(value: float, error: float) -> str:

@@ -297,13 +297,15 @@ SURROGATES = {
 
 @pytest.mark.parametrize("name", SURROGATES)
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_a_surrogate_fails_until_it_is_allowed_and_hides_no_other_fault(name, precision):
+def test_an_allowed_surrogate_is_not_listed_and_hides_no_other_fault(name, precision):
     def build(before=1.0, after=1.0):
         return Net(nn.Sequential(Fault(before), Apply(SURROGATES[name].apply), Fault(after)))
 
-    assert "GradGuard(allow=[Custom])" in str(first_report(build(), trainer={"precision": precision}))
+    cuts = "warn" if name == "reversal" else "fail"
+    assert "GradGuard(allow=[Custom])" in str(first_report(build(), trainer={"precision": precision}, cuts=cuts))
     for entry in (SURROGATES[name], Apply, "middle.1"):
-        assert_passes(harmless(build, {"allow": [entry]}, precision=precision))
+        assert_passes(run := harmless(build, {"allow": [entry]}, precision=precision))
+        assert not run.reports[0].cuts
     guard = {"allow": [SURROGATES[name]]}
     assert_names(harmless(lambda: build(before=1.01), guard, precision=precision), "middle.0")
     assert_names(harmless(lambda: build(after=1.01), guard, precision=precision), "middle.2")
@@ -358,7 +360,8 @@ def test_a_root_found_by_bisection_passes():
         return Net(Apply(with_backward(lambda grad, y: factor * grad / (3 * cube_root(y) ** 2), cube_root).apply))
 
     assert_passes(harmless(lambda: build(1.0)))
-    assert_names(harmless(lambda: build(1.1)))
+    assert "is a solver" in str(first_report(build(1.1)))
+    assert_names(harmless(lambda: build(2.0)))
 
 
 def test_another_subgradient_on_a_tie_is_no_fault():

@@ -12,7 +12,7 @@ from gradguard.allow import entry_for_problem
 from gradguard.errors import GradGuardWarning
 from gradguard.guard.announcements import Announcements
 from gradguard.guard.host import Host
-from gradguard.message import count, describe_cut, some_of, summary
+from gradguard.message import count, describe_cut, merged, some_of, summary
 from gradguard.outputs.alerts import Alert, send_alerts
 from gradguard.outputs.dashboard import Board, problem_scalars, scalars
 from gradguard.progress import above_progress_bars, say
@@ -85,7 +85,7 @@ class Reporter:
             say(mishap, logging.WARNING)
 
     def _remark_on_pass(self, report: Report, new_cuts: list[Cut], *, cleared: bool) -> None:
-        for cut in new_cuts:
+        for cut in merged(new_cuts):
             remedy = self._host.usage.format(f'allow=["{os.path.basename(cut.location)}"]')
             self.warn(f"a cut in {describe_cut(cut)}. If it is deliberate: {remedy}")
         if not report.checked and self._told.first_time("no gradient"):

@@ -18,7 +18,7 @@ from gradguard.methods.graph import Call
 from gradguard.methods.imbalances import Imbalances, find_imbalances, settle_cuts
 from gradguard.methods.inexact import find_inexact
 from gradguard.methods.kernels.natures import learn_natures
-from gradguard.methods.leniency import Leniency
+from gradguard.methods.leniency import Leniency, Nature
 from gradguard.methods.profile import Profile
 from gradguard.methods.readers import CompiledReader, LossReader, PropagatedReader, SlopeReader
 from gradguard.methods.sparing import Notes
@@ -124,6 +124,7 @@ class Bench:
             free_branches=reference.free_branches,
             free_in_kernels=reference.free_in_kernels,
             native_kernels=reference.native_kernels,
+            staircases=frozenset(filter(self.leniency.is_surrogate, self.leniency.natures)),
         )
 
     def backward_plan(self, reference: Reference) -> Plan:
@@ -188,14 +189,15 @@ class Bench:
 
     def _balance(self, reference: Reference) -> Balance:
         expected, profile = self.replay.total_loss(self.backward(reference).loss), self.profile(Link.RULE, reference)
-        plan = replace(self.plan(reference), held=self.silent_cuts | self.loud_cuts)
         self.study_kernels(only_opaque=False)
+        plan = replace(self.plan(reference), held=self.silent_cuts | self.loud_cuts)
         balance = Balance(self.replay, plan, self.excuses, spare_kernels=reference.spares_kernels)
         rounding = max([balance.digit, *(balance.epsilon * reach for reach in profile.reaches(self.names))])
         if not abs(balance.loss - expected) <= DRIFT * MARGIN * rounding:
             raise Abort("the loss changes from one replay to the next.", ways_out=True)
         if self.leniency.inexact and self.replay.peers.size == 1:
             self.inexact |= find_inexact(balance, profile, self.excuses, self.loud_cuts, self.leniency.solvers)
+            self.leniency.natures |= dict.fromkeys(self.inexact, Nature.SOLVER)
             balance.excuse(self.excuses)
         settle_cuts(balance, profile, self._cuts)
         return balance

@@ -1,7 +1,7 @@
 """Find the solvers and estimators whose imbalance is only their own tolerance or noise.
 
 Such a node shows a sign: it iterates, its backward is not quite additive, or its imbalance changes with fresh draws or
-vanishes over long steps. A gross imbalance is a fault whatever the signs.
+shrinks over long steps. A gross imbalance is a fault whatever the signs.
 """
 
 from collections import defaultdict
@@ -14,6 +14,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from gradguard.constants import AGREEMENT, COARSE_TARGET, DIRECTIONS, LONGEST_STEP, MARGIN, ROUNDING_SAMPLES
@@ -25,7 +26,7 @@ from gradguard.methods.steps import scaling_for
 from gradguard.replay.recording import Recording, parameters_behind
 from gradguard.replay.replay import ReplayError
 from gradguard.report import Site
-from gradguard.tensors import rms
+from gradguard.tensors import EPSILON, rms
 
 
 @dataclass
@@ -37,7 +38,9 @@ class _Line:
     draws: bool = False
     draws_again: bool = False
     """A mask that the backward draws anew is unbiased too, and a fault. An opaque kernel may do that unseen."""
-    is_opaque: bool = False
+    hides_its_work: bool = False
+    """It computes in float64 outside PyTorch, as the solvers of other libraries do."""
+    reduces: bool = False
 
 
 def _lines_in(recording: Recording, solvers: Collection[Site]) -> list[_Line]:
@@ -49,7 +52,9 @@ def _lines_in(recording: Recording, solvers: Collection[Site]) -> list[_Line]:
         line.solves |= habits.iterates or site in solvers
         line.draws |= habits.draws
         line.draws_again |= habits.draws_backward or opaque
-        line.is_opaque |= opaque
+        line.reduces |= habits.reduces
+    for kernel in (k for k in recording.kernels if k.opaque and k.epsilon <= EPSILON[torch.float64]):
+        lines[kernel.site.location if kernel.site else ""].hides_its_work = True
     return list(lines.values())
 
 
@@ -58,7 +63,7 @@ def find_inexact(
 ) -> dict[Site, float]:
     """The size of each one's imbalance, as a share of the gradients behind it."""
     lines = _lines_in(balance.replay.recording, solvers)
-    lines = [line for line in lines if line.solves or line.draws or (line.is_opaque and balance.exact)]
+    lines = [line for line in lines if line.solves or line.draws or line.hides_its_work]
     found: dict[Site, float] = {}
     scaling = scaling_for(balance, profile, list(profile.gradients))
     glances = [balance.imbalances(profile.direction(scaling), _stencil(balance)).slope for _ in range(2 * bool(lines))]
@@ -72,15 +77,15 @@ def find_inexact(
 
 def _excused_size(node: "_Node", line: _Line, excuse: Excuse, loud_cuts: Collection[Site]) -> float | None:
     size = near = node.size()
-    if (line.solves and size > COARSE_TARGET) or (line.is_opaque and not line.solves):
+    if (line.solves and size > COARSE_TARGET) or (line.hides_its_work and not line.solves):
         # The error of a solver's result is small, and its slope need not be.
         size = min(size, node.size(far=True))
     if line.solves and size > COARSE_TARGET and loud_cuts:
         size = min(size, node.size(far=True, freed=loud_cuts))  # an implicit gradient makes up for a no_grad
-    if size <= COARSE_TARGET and (line.solves or MARGIN * size < near):
+    if size <= COARSE_TARGET and (line.solves or 2 * size < near):
         return size
     may_be_noise = line.draws and (size <= COARSE_TARGET or not line.draws_again)
-    return size if may_be_noise and node.is_estimator(excuse, is_shown=line.solves) else None
+    return size if may_be_noise and node.is_estimator(excuse, line) else None
 
 
 class _Node:
@@ -115,7 +120,7 @@ class _Node:
             balance.plan = plan
         return float(rms(sums) / gain / scaling.change / len(self.names) ** 0.5)
 
-    def is_estimator(self, excuse: Excuse, *, is_shown: bool) -> bool:
+    def is_estimator(self, excuse: Excuse, line: _Line) -> bool:
         """A wrong rule is off alike whatever is drawn, along the gradient or across it."""
         profile, shares = self._profile, list[list[float]]()
         scalings = [scaling_for(self._balance, profile, self.names, aligned=aligned) for aligned in (True, False)]
@@ -123,9 +128,10 @@ class _Node:
         units = [directions[0].dot(profile.gradients), scalings[1].change * len(self.names) ** 0.5]
         for count in range(1, ROUNDING_SAMPLES + 1):
             shares.append([gap / unit for gap, unit in zip(self._redrawn(directions, excuse), units, strict=True)])
-            if count >= (2 if is_shown else DIRECTIONS):
+            if count >= (2 if line.solves else DIRECTIONS):
                 bias, scatter = np.abs(np.mean(shares, 0)), np.std(shares, 0, ddof=1)
-                varies = is_shown or bool((bias < scatter + AGREEMENT).all())
+                # A few draws may miss the tail of a sum's estimate. A rule for each entry has no such excuse.
+                varies = line.solves or bool((bias < (MARGIN if line.reduces else 1) * scatter + AGREEMENT).all())
                 if varies and bias.max() < COARSE_TARGET:
                     return True
         return varies and bool((bias < np.maximum(COARSE_TARGET, MARGIN * scatter / count**0.5)).all())

@@ -11,6 +11,7 @@ class Nature(Enum):
     """Or otherwise without an excuse."""
     STAIRCASE = auto()
     SOLVER = auto()
+    """Or an estimator."""
 
 
 @dataclass

@@ -3,7 +3,17 @@
 import html
 import re
 
-from gradguard.message import MOST_LISTED, effect_of, headline, next_steps, short, summary, with_error
+from gradguard.message import (
+    MOST_LISTED,
+    effect_of,
+    headline,
+    libraries_of,
+    merged,
+    next_steps,
+    short,
+    summary,
+    with_error,
+)
 from gradguard.report import Report, Site
 
 
@@ -34,12 +44,13 @@ def as_markdown(report: Report) -> str:
 def _about_backward(report: Report) -> str:
     if report.verdict == "inconclusive":
         return f"### No verdict at step {report.step}\n\nNothing is known about the gradients: {prose(report.reason)}"
-    cuts = [f"**Cut:** {_site(cut)} {effect_of(cut)} behind it." for cut in report.cuts[:MOST_LISTED]]
+    cuts = [f"**Cut:** {_site(cut)} {effect_of(cut)} behind it." for cut in merged(report.cuts)[:MOST_LISTED]]
     notes = [prose(note) for note in report.notes]
     if report.verdict == "pass":
         return "\n\n".join([f"### Backprop is right at step {report.step}", prose(summary(report)), *cuts, *notes])
 
     where = [f"**Where:** {_site(site)}" for site in report.culprits[:MOST_LISTED]]
+    where += [f"**Library:** {prose(name)}" for name in libraries_of(report.culprits)]
     maybe = [f"**Maybe:** {_site(site)}" for site in report.candidates[:MOST_LISTED]]
     worst = [
         f"| {code(name)} | {with_error(*distance)} |" for name, distance in list(report.broken.items())[:MOST_LISTED]

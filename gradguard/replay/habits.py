@@ -18,6 +18,8 @@ class Habits:
     draws_forward: bool = False
     """Or is handed noise."""
     draws_backward: bool = False
+    reduces: bool = False
+    """Some output with a gradient is far smaller than the operands."""
 
     @property
     def iterates(self) -> bool:

@@ -63,6 +63,9 @@ def run_kernel(context: Context, function: Any, run: Run, /, *args: Any, **kwarg
         result = run(*args, **kwargs) if ours else _run_in_some_dtype(context, kernel, run, (args, kwargs))
         if kernel.is_users and context.plan.backward and not context.in_backward:
             _follow_backward(context, kernel, result, exposed)
+            with _torch.unobserved():
+                taken, made = ([t.numel() for t in tensors_in(x) if t.requires_grad] for x in ((args, kwargs), result))
+                kernel.habits.reduces = 2 * min(made, default=0) < max(taken, default=0)
         return result
     finally:
         context.last_kernel = context.kernels.pop()

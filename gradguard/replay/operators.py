@@ -230,7 +230,9 @@ class OperatorMode(_torch.DispatchMode):
 
     def _is_free(self) -> bool:
         if self._plan.free_in_kernels and not self._plan.free_branches:
-            return bool(self._context.kernels) or _torch.function_of(_torch.running_node()) is not None
+            if kernels := self._context.kernels:
+                return kernels[0].site not in self._plan.staircases
+            return _torch.function_of(_torch.running_node()) is not None
         return self._plan.free_branches
 
     def _hold(self, rule: Rule, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -95,6 +95,8 @@ class Plan:
     free_branches: bool = False
     free_in_kernels: bool = False
     """Hold no branch inside a custom ``Function``."""
+    staircases: frozenset[Site] = frozenset()
+    """Except in these, whose forward would jump."""
     observer: Observer | None = None
     watch: KernelWatch = field(default_factory=KernelWatch)
 

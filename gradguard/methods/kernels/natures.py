@@ -115,7 +115,8 @@ class _Way:
         self._trial, self._index, self._cotangents = trial, index, cotangents
         self._origin = _fine(trial.operands[index])
         size = float(norm(self._origin.nan_to_num(0, 0, 0))) / self._origin.numel() ** 0.5 or 1.0
-        self._move = size * gradient.sign() * _sets_no_scale(self._origin)
+        self._signs, self._epsilon = size * gradient.sign(), epsilon
+        self._move = self._signs * _sets_no_scale(self._origin)
         weights = torch.cat([cotangent.flatten() for cotangent in cotangents if cotangent is not None])
         self.rise = self.steepness = 0.0
         for length in (0.5 * MARGIN**power for power in range(DIRECTIONS)):  # until it has crossed a step
@@ -141,15 +142,16 @@ class _Way:
             yield self._slope(
                 self._origin + self._length * self._move * (DRIFT * self._trial.pattern(self._move)).frac(), 1.0
             )
-        yield self._slope(self._origin / DRIFT, 1 / DRIFT)
+        yield self._slope(self._origin / DRIFT**2, 1 / DRIFT**2)
 
     def _slope(self, point: Tensor, scale: float) -> float:
         """Only outputs count that change twice as much over twice the step. The others have jumped."""
-        step = self._step * scale
-        here, near, far = (self._at(point + times * step * self._move) for times in (0, 1, 2))
+        step, move = self._step * scale, self._signs * _sets_no_scale(point)
+        here, near, far = (self._at(point + times * step * move) for times in (0, 1, 2))
         change = near - here
         is_smooth = (far - near - change).abs() <= change.abs() / 2
-        if scale == 1 and is_smooth.float().mean() < 0.5:
+        has_jumped = ~is_smooth & ((far - here).abs() > MARGIN * self._epsilon * here.abs())
+        if scale == 1 and has_jumped.float().mean() > 0.5:
             return inf  # a staircase jumps only here and there
         return float(norm(change * is_smooth)) / step
 

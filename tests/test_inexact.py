@@ -1,0 +1,177 @@
+"""Surrogates, solvers and estimators pass undeclared. The faults that look like them do not."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from gradguard import check_function, check_model
+from tests.helpers import Apply, Fault, Net, assert_names, assert_passes, batches, first_report, harmless, line_of
+from tests.test_diagnosis import opaque, with_backward
+
+
+def through(forward, factor=1.0):
+    return Apply(with_backward(lambda grad, x: factor * grad, forward).apply)
+
+
+def on_a_grid(x, scale):
+    return (x / scale).round() * scale
+
+
+STAIRCASES = {
+    "sign": lambda: through(torch.sign),
+    "a scale for each row": lambda: through(lambda x: on_a_grid(x, x.abs().amax(-1, keepdim=True) / 127)),
+    "a mean scale": lambda: through(lambda x: on_a_grid(x, x.abs().mean()).clamp(-1, 1)),
+    "stochastic": lambda: through(lambda x: (4 * x + torch.rand_like(x)).floor() / 4),
+    "a spike that never fires": lambda: through(lambda x: (x > 2).to(x.dtype)),
+    "opaque": lambda: opaque(torch.float32, 1.0, lambda x: np.round(4 * x) / 4, torch.ones_like),
+    "opaque in 16 bits": lambda: opaque(torch.bfloat16, 1.0, np.sign, torch.ones_like),
+}
+
+
+def between(core, before=1.0, after=1.0):
+    return Net(nn.Sequential(Fault(before), core, Fault(after)))
+
+
+def one():
+    return batches(1)
+
+
+@pytest.mark.parametrize("name", STAIRCASES)
+def test_a_surrogate_passes_as_a_cut_and_both_sides_stay_checked(name):
+    assert_passes(run := harmless(lambda: between(STAIRCASES[name]())))
+    assert all([cut.module for cut in report.cuts] == ["middle.1"] for report in run.reports)
+    assert_names(harmless(lambda: between(STAIRCASES[name](), before=1.02), data=one), "middle.0")
+    assert_names(harmless(lambda: between(STAIRCASES[name](), after=1.02), data=one), "middle.2")
+
+
+NO_STAIRCASES = {
+    "against the trend": lambda: through(torch.sign, -1.0),
+    "a clamp without its mask": lambda: through(lambda x: x.clamp(-0.5, 0.5)),
+    "a clamp that is saturated everywhere": lambda: through(lambda x: x.clamp(-1e-4, 1e-4)),
+    "a rectifier that is off everywhere": lambda: through(lambda x: (x - 2).relu()),
+    "a steep curve": lambda: through(lambda x: (1e3 * x).tanh()),
+    "a cast to 16 bits": lambda: through(lambda x: x.bfloat16().to(x.dtype), 2.0),
+    "a small slope on a large offset": lambda: through(lambda x: 1 + 1e-3 * x),
+    "a forward that ignores its input": lambda: through(torch.ones_like),
+}
+
+
+@pytest.mark.parametrize("name", NO_STAIRCASES)
+def test_what_only_looks_flat_still_fails(name):
+    assert_names(harmless(lambda: Net(NO_STAIRCASES[name]()), data=one))
+
+
+def test_only_a_check_of_the_one_rule_fails_a_surrogate():
+    net, x = Net(through(torch.sign)), torch.randn(16, 8)
+    assert check_model(net, lambda: net(x).square().mean()).cuts
+    assert check_function(net.middle, x.requires_grad_()).verdict == "fail"
+
+
+def equilibrium(factor=1.0, rounds=4):
+    """The backward takes only a few terms of the series that it needs."""
+    weight = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)) / 12
+
+    def solve(x):
+        z = x
+        for _ in range(12):
+            z = (z @ weight + x).tanh()
+        return z
+
+    def adjoint(grad, x):
+        slope, total = 1 - solve(x).square(), grad
+        for _ in range(rounds):
+            total = grad + (total * slope) @ weight.T
+        return factor * total * slope
+
+    return Apply(with_backward(adjoint, solve).apply)
+
+
+class Trace(torch.autograd.Function):
+    """Each row's sum of squares, and its gradient, from different random probes."""
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        first, second = torch.randn(2, 32, 64, dtype=x.dtype) / 8
+        ctx.slope = 2 * factor * x @ second @ second.T
+        return (x @ first).square().sum(1, keepdim=True)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.slope, None
+
+
+INEXACT = {
+    "a solver": equilibrium,
+    "an estimator": lambda factor=1.0: Apply(lambda x: Trace.apply(x, factor) * torch.linspace(-0.1, 0.1, 32)),
+    "a noisy backward": lambda factor=1.0: Apply(
+        with_backward(lambda grad, x: factor * grad * (1 + torch.randn_like(grad) / 10)).apply
+    ),
+}
+
+
+@pytest.mark.parametrize("name", INEXACT)
+def test_only_a_gross_error_fails_a_solver_or_an_estimator(name):
+    assert_passes(run := harmless(lambda: between(INEXACT[name]())))
+    assert all("is a solver or an estimator, and is about" in str(report) for report in run.reports)
+    assert_names(harmless(lambda: between(INEXACT[name](), before=1.02), data=one), "middle.0")
+    assert_names(harmless(lambda: between(INEXACT[name](3.0)), data=one), "middle.1")
+
+
+class Dropping(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.mask, ctx.factor = torch.rand_like(x) > 0.3, factor
+        return x * ctx.mask
+
+    @staticmethod
+    def backward(ctx, grad):
+        return (grad * ctx.mask * ctx.factor if ctx.factor else grad * (torch.rand_like(grad) > 0.3)), None
+
+
+def scan(x):
+    states = [x[:, 0:2]]
+    for start in range(2, 32, 2):
+        states.append(states[-1] / 2 + x[:, start : start + 2])
+    return torch.cat(states, 1)
+
+
+CLOSED_FORMS = {
+    "dropout": lambda: Apply(lambda x: Dropping.apply(x, 1.02)),
+    "a mask that is drawn again": lambda: Apply(lambda x: Dropping.apply(x, 0)),
+    "a scan": lambda: Apply(with_backward(lambda grad, x: 1.02 * grad @ scan(torch.eye(32)).T, scan).apply),
+    "chunks": lambda: through(lambda x: torch.cat([chunk + 1 for chunk in x.split(2)]), 1.02),
+}
+
+
+@pytest.mark.parametrize("name", CLOSED_FORMS)
+def test_a_closed_form_that_loops_or_draws_has_no_such_excuse(name):
+    assert_names(harmless(lambda: Net(CLOSED_FORMS[name]()), data=one))
+
+
+def test_a_write_through_data_is_a_cut():
+    class Centring(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(32))
+
+        def forward(self, x):
+            self.centre.data.copy_(x.mean(0))
+            return x - self.centre
+
+    report = first_report(Net(Centring()))
+    assert report and [cut.location for cut in report.cuts] == [line_of(Centring, "copy_")]
+
+
+@pytest.mark.parametrize("draws", [True, False])
+def test_a_parameter_that_only_sets_a_draw_needs_no_gradient(draws):
+    class Roulette(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rate = nn.Parameter(torch.tensor(0.7))
+
+        def forward(self, x):
+            rate = self.rate.item()
+            return x * (1 + np.random.binomial(1, rate if draws else 0.5)) / rate
+
+    assert first_report(Net(Roulette())).verdict == ("pass" if draws else "fail")
