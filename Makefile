@@ -1,14 +1,18 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 PINNED := -c constraints.txt
 
-.PHONY: demo test test-devices test-hosts test-kernels lint fuzz bench operators libraries versions install-check screenshot
+.PHONY: demo test test-ranks test-devices test-hosts test-kernels lint fuzz bench operators libraries versions install-check screenshot
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
 
 test: .venv/.test
 	$(BIN)/pytest -q -n 2
+
+test-ranks: .venv/.test
+	$(BIN)/pytest -q tests/ranks
 
 test-devices: .venv/.test .venv/.devices
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -q -n 2 tests/devices
@@ -44,10 +48,11 @@ install-check:
 
 libraries:
 	$(PYTHON) -m venv .venv-libraries
-	.venv-libraries/bin/pip install -q $(PINNED) -e . -r benchmarks/libraries.txt
-	.venv-libraries/bin/python benchmarks/libraries.py
+	.venv-libraries/bin/pip install -q $(PINNED) -e . -r benchmarks/libraries/requirements.txt
+	.venv-libraries/bin/python -m benchmarks.libraries $(ARGS)
 
 versions: versions-oldest versions-newest
+versions-oldest: PYTHON = $(OLDEST_PYTHON)
 
 versions-%:
 	$(PYTHON) -m venv .venv-$*

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from playwright.sync_api import Page, sync_playwright
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+CHART = "tf-custom-scalar-multi-line-chart-card"
 _OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",

@@ -11,11 +11,11 @@ from pathlib import Path
 from PIL import Image
 
 from examples import digits
-from scripts.browser import dashboard
+from scripts.browser import CHART, dashboard
 
 LOGS, WIDTH = "lightning_logs/screenshot", 1120
 PANELS = [
-    ("custom_scalars", "tf-custom-scalar-margin-chart-card", 5, 222),
+    ("custom_scalars", CHART, 6, 222),
     ("images", "tf-image-loader img", 4, 360),
     ("text", "tf-markdown-view", 1, 575),
 ]
@@ -42,7 +42,7 @@ def main() -> None:
     picture.quantize(256).save("docs/dashboard.png", optimize=True)
 
 
-_CARDS = {"custom_scalars": "tf-custom-scalar-margin-chart-card", "images": "tf-image-loader", "text": "tf-text-loader"}
+_CARDS = {"custom_scalars": CHART, "images": "tf-image-loader", "text": "tf-text-loader"}
 
 if __name__ == "__main__":
     main()

@@ -92,13 +92,14 @@ def test_a_thousand_checks_of_a_thousand_tensors_stay_small(monkeypatch):
     for step in range(1000):
         distances = {name: 10.0 ** -((i * step * 7919) % 83 / 10) for i, name in enumerate(names)}
         board.add(report := Report("pass", step, 1e-6, 1e-6, 0.002, _workings=Workings(distances=distances)), names)
-        for tag, value in dashboard.scalars(report, 1.0, 0.01, 0).items():
+        board.chart(report, figures := dashboard.scalars(report, 1.0, 0.01, 0), is_news=False)
+        for tag, value in figures.items():
             writer.add_scalar(tag, value, step)
         if board.picture_is_stale():
             board.draw_history()
     writer.close()
     assert sum(path.stat().st_size for path in Path("logs").rglob("events*")) < 20e6
-    assert sum(len(tags) for tags in events("logs").Tags().values() if isinstance(tags, list)) == 12
+    assert sum(len(tags) for tags in events("logs").Tags().values() if isinstance(tags, list)) == 18
 
 
 def test_merged_columns_keep_the_worst_distance_and_unchecked_cells_stay_empty():
@@ -156,9 +157,11 @@ def test_tensorboard_shows_the_chart_the_picture_and_the_alert():
         fit(module, GradGuard(every_n_steps=1), data=batches(5), logger=TensorBoardLogger("logs"), log_every_n_steps=1)
     with browser.dashboard("logs") as board:
         page = board.page
-        board.show("custom_scalars", "tf-custom-scalar-margin-chart-card", 5)
-        chart = page.locator("tf-custom-scalar-margin-chart-card", has_text="log10 distance")
-        assert chart.locator("path[d*='L']").count() >= 2
+        board.show("custom_scalars", browser.CHART, 7)
+        chart = page.locator(browser.CHART, has_text="BROKEN")
+        ticks = [float(tick.replace("−", "-")) for tick in chart.locator(".y-axis .tick-label").all_text_contents()]
+        assert chart.locator("path[d*='L']").count() and max(ticks) >= 1
+        assert not page.get_by_text("Missing Tags").count()
         assert page.get_by_text("my loss").first.is_visible()
         board.show("images", "tf-image-loader img", 3)
         assert all(
@@ -176,6 +179,8 @@ def test_frozen_layers_get_no_row_until_they_are_unfrozen(monkeypatch):
             self.first.requires_grad_(batch_idx >= 2)
 
     rows, draw = [], dashboard.layers_against_steps
-    monkeypatch.setattr(dashboard, "layers_against_steps", lambda history: rows.append(history.rows) or draw(history))
+    monkeypatch.setattr(
+        dashboard, "layers_against_steps", lambda history, state: rows.append(history.rows) or draw(history, state)
+    )
     fit(Thawing(), GradGuard(every_n_steps=1), logger=TensorBoardLogger("logs"))
     assert rows == [["last"], ["first", "last"]]

@@ -102,8 +102,9 @@ class Reporter:
         with self._sparing_the_run("writing to TensorBoard"):
             if self._board is None:
                 self._board = Board(self._host.tensorboard_writers())
-            if is_check:
+            if is_check or not self._board.has_begun:
                 self._board.add(report, [name for name, p in self._host.model.named_parameters() if p.requires_grad])
+            self._board.chart(report, figures, is_news=as_text)
             if as_text:
                 self._board.announce(report)
         for logger in self._host.loggers() if report.verdict == "fail" else ():

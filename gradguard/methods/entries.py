@@ -1,9 +1,9 @@
 """Wiggle every entry in turn, for the exact distance."""
 
 from collections.abc import Iterator
-from math import cbrt
 
 import torch
+from numpy import cbrt
 from torch import Tensor
 
 from gradguard.constants import STEP_RATIO

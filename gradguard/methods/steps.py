@@ -1,8 +1,9 @@
 """How far to move each tensor: so that each changes the loss alike, well clear of its rounding and no more."""
 
 from collections.abc import Collection
-from math import cbrt
 from statistics import median
+
+from numpy import cbrt
 
 from gradguard.constants import AGREEMENT, CLEARANCE, LONGEST_STEP, STEP_RATIO
 from gradguard.methods.profile import Profile, Scaling

@@ -8,16 +8,23 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from gradguard.message import percent
 from gradguard.outputs.history import SMALLEST, History
 
-WIDTH, ROW, LEAST_HEIGHT, TOP, BOTTOM = 572, 26, 230, 50, 100
-LEGEND, BAR = 130, 16
+WIDTH, ROW, LEAST_HEIGHT, TOP, BOTTOM = 572, 26, 230, 100, 100
+LEGEND, BAR, BANNER = 130, 16, 50
 """Pixels, like the sizes above."""
 # Light blues are healthy and dark oranges broken: they differ in lightness as well as in hue.
 _HEALTHY, _BROKEN = ((217, 232, 245), (107, 174, 214)), ((233, 94, 13), (127, 39, 4))
+_BANNERS = {
+    "HEALTHY": ("Healthy", "#D9E8F5", "black"),
+    "BROKEN": ("BROKEN: a gradient is wrong", "#B03A00", "white"),
+    "PROBLEM": ("PROBLEM: see the Text tab", "#F0E442", "black"),
+    "BLIND": ("BLIND: no verdict", "#555555", "white"),
+}
 
 
-def layers_against_steps(history: History) -> NDArray[np.uint8]:
+def layers_against_steps(history: History, state: str) -> NDArray[np.uint8]:
     font, labels = _font(17), [shortened(row) for row in history.rows]
     left, right = 20 + round(max(map(font.getlength, labels))), WIDTH - LEGEND
     left, height = min(left, right - 100), max(LEAST_HEIGHT, ROW * len(labels))
@@ -43,12 +50,20 @@ def layers_against_steps(history: History) -> NDArray[np.uint8]:
     bar = right + 14
     for y in range(height + 1):
         draw.line((bar, bottom - y, bar + BAR, bottom - y), _colour(y / height, history.threshold))
-    for value, text in ((1e-9, "1e-9"), (1e-6, "1e-6"), (1, "1"), (history.threshold, f"{history.threshold:.1g}")):
+    for value, text in (
+        (1e-9, "1e-7%"),
+        (1e-6, "0.0001%"),
+        (1, "100%"),
+        (history.threshold, percent(history.threshold)),
+    ):
         write(bar + BAR + 6, bottom - _level(value) * height, text, "lm")
     write(bar + BAR + 6, bottom - _level(history.threshold) * height + 20, "threshold", "lm")
     _hatch(image, (14, bottom + 68, 48, bottom + 86))
     write(56, bottom + 77, "not checked", "lm")
-    draw.text((WIDTH / 2, TOP / 2), "Distance from the true gradient", "black", _font(21), "mm")
+    draw.text((WIDTH / 2, (BANNER + TOP) / 2), "Distance from the true gradient", "black", _font(21), "mm")
+    words, paper, ink = _BANNERS.get(state, ("", "white", "black"))
+    draw.rectangle((0, 0, WIDTH, BANNER), paper)
+    draw.text((WIDTH / 2, BANNER / 2), words, ink, _font(26), "mm")
     return np.asarray(image)
 
 

@@ -67,7 +67,8 @@ class _Spy(_torch.DispatchMode):
 def _buffer(device: torch.device, *, may_seed: bool) -> Tensor | None:
     spy, one = _Spy(may_seed=may_seed), torch.zeros(1, 1, dtype=torch.float32, device=device)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad(), torch.autocast("cuda", enabled=False), spy:
+        with warnings.catch_warnings(), torch.no_grad(), torch.autocast("cuda", enabled=False), spy:
+            warnings.simplefilter("ignore")
             torch.rnn_tanh(one[None], one.repeat(2, 1, 1), [one] * 4, False, 2, 0.5, True, False, False)
     except _SeenEnough:
         pass

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -85,7 +85,7 @@ class LoopGuard(GuardOfLoops):
         """Writes the closing line, and takes the guard's hooks off the optimizers."""
         self.__exit__(None)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "LoopGuard":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:

@@ -12,7 +12,7 @@ import torch
 from gradguard import GradGuard
 from gradguard.hosts.lightning.support import unsupported
 from tests.helpers import ROOT, Net, batches, bits, trainer_with
-from tests.ranks import SCENARIOS
+from tests.ranks.scenarios import SCENARIOS
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -30,7 +30,7 @@ def results(tmp_path_factory):
     }
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.ranks"],
+            [sys.executable, "-m", "tests.ranks.scenarios"],
             cwd=folder,
             env={**os.environ, **shared, "PYTHONPATH": str(ROOT), "RANK": str(rank), "LOCAL_RANK": str(rank)},
         )

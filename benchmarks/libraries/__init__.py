@@ -1,0 +1,1 @@
+"""A default guard on other people's libraries."""
