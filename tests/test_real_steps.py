@@ -450,3 +450,75 @@ def test_a_detach_for_logging_is_no_cut_when_the_forward_rounds_coarsely():
         torch.manual_seed(seed)
         report = first_report(Logging(Apply(lambda x: (x + 20_000 - 20_000).sin())), batches(1, seed=seed))
         assert (report.verdict, report.cuts) == ("pass", ())
+
+
+def test_a_step_that_insists_on_the_float64_that_it_asked_for():
+    def carefully(x):
+        wide = x.double()
+        assert wide.dtype == torch.float64 and x.dtype == torch.float32
+        return wide.sin().float()
+
+    sound_and_caught(lambda factor: Net(nn.Sequential(Apply(carefully), Fault(factor))), module="middle.1")
+
+
+def test_state_with_a_graph_that_the_next_step_resets_in_place():
+    class Leaky(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("charge", torch.zeros(16, 32))
+
+        def forward(self, x):
+            self.charge.zero_().detach_()
+            self.charge = self.charge / 2 + x
+            return self.charge.tanh()
+
+    sound_and_caught(lambda factor: Net(nn.Sequential(Leaky(), Fault(factor))), module="middle.1")
+
+
+def test_backwards_that_make_up_for_each_other_are_not_blamed_beside_a_fault():
+    class Undo(Scale):
+        @staticmethod
+        def backward(ctx, grad):
+            return grad / ctx.factor, None
+
+    class Do(Scale):
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.factor, None
+
+    pair = Apply(lambda x: Do.apply(Undo.apply(x, 3.0), 3.0))
+    sound_and_caught(lambda factor: Net(nn.Sequential(Fault(factor), pair)), module="middle.0")
+
+
+def test_a_tuple_whose_length_cannot_be_asked_for():
+    class Fixed(tuple):
+        def __len__(self):
+            raise NotImplementedError
+
+    def build():
+        (net := Net()).kinds = Fixed((1, [2]))
+        return net
+
+    assert_passes(harmless(build))
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_hooks_that_collect_activations_and_gradients_keep_nothing_from_a_replay(precision):
+    class Collecting(Net):
+        def __init__(self, factor):
+            super().__init__(factor)
+            self.last.register_forward_hook(lambda layer, args, out: layer.inputs.append(args[0].detach()))
+            self.last.register_full_backward_hook(self.collect)
+            self.last.inputs, self.sums = [], []
+
+        def collect(self, layer, grad_in, grad_out):
+            self.last.weight.of_rows = [*getattr(self.last.weight, "of_rows", []), layer.inputs.pop()]
+
+        def on_before_optimizer_step(self, optimizer):
+            (rows,) = vars(self.last.weight).pop("of_rows")
+            self.sums.append(rows.sum().item())
+
+        def trace(self):
+            return self.sums, len(self.last.inputs)
+
+    sound_and_caught(Collecting, precision=precision)

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, combinations
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gradguard.constants import AGREEMENT, DIRECTIONS, MARGIN
+from gradguard.constants import AGREEMENT, DIRECTIONS, MARGIN, NEIGHBOURS
 from gradguard.methods.balance import Balance, Group
 from gradguard.methods.profile import Profile
 from gradguard.methods.readers import Stencil
@@ -30,9 +31,9 @@ class Imbalances:
 def find_imbalances(balance: Balance, profile: Profile, names: Collection[str]) -> Imbalances:
     peers, count = balance.replay.peers, len(balance.groups)
     sizes, certain = np.zeros(count), np.zeros(count, dtype=bool)
-    for size, found in _at_each_setting(balance, profile, names):
+    for size, found, slopes in _at_each_setting(balance, profile, names):
         sizes = np.where(certain | (~found & (sizes > 0)), sizes, size)
-        certain |= found
+        certain |= found & ~_cancelling(balance, found, slopes)
         if peers.any(bool((certain & balance.is_local).any())):
             break
     groups = [balance.groups[i] for i in np.argsort(-sizes, kind="stable") if certain[i] and balance.is_local[i]]
@@ -43,7 +44,7 @@ def find_imbalances(balance: Balance, profile: Profile, names: Collection[str]) 
 
 def _at_each_setting(
     balance: Balance, profile: Profile, names: Collection[str]
-) -> Iterator[tuple[NDArray[np.float64], NDArray[np.bool_]]]:
+) -> Iterator[tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.float64]]]:
     stencils = [Stencil.WITH_ERROR, Stencil.CENTRAL] if balance.exact else [Stencil.WITH_ERROR] * DIRECTIONS
     # Along the gradient a coarse dtype's rounding averages out, so those directions come second.
     for aligned in (False,) if balance.exact else (False, True):
@@ -55,7 +56,29 @@ def _at_each_setting(
                 size = np.sqrt(slopes / len(stencils)) / scaling.change
                 error = np.sqrt(errors / stencils.count(Stencil.WITH_ERROR)) / scaling.change
                 # Twice the usual margin, since there are many groups.
-                yield size, size > np.maximum(AGREEMENT, 2 * MARGIN ** (DIRECTIONS / len(stencils)) * error)
+                yield (
+                    size,
+                    size > np.maximum(AGREEMENT, 2 * MARGIN ** (DIRECTIONS / len(stencils)) * error),
+                    np.array([reading.slope for reading in readings]) / scaling.change,
+                )
+
+
+def _cancelling(balance: Balance, found: NDArray[np.bool_], slopes: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Backwards may hand one another something other than a gradient, as those of a reversible net or a Lie group do.
+
+    Each is then out of balance, and together they are not.
+    """
+    lines: dict[str, list[int]] = {}
+    for index in np.flatnonzero(found & balance.is_local) if balance.exact else ():
+        sites = balance.sites(balance.groups[index])
+        lines.setdefault(sites[-1].location if sites else "", []).append(int(index))
+    cancelling = np.zeros_like(found)
+    for count in range(1, DIRECTIONS + 1) if len(lines) <= NEIGHBOURS else ():
+        for some in combinations(lines.values(), count):
+            indices = list(chain(*some))
+            if not cancelling[indices].any() and np.abs(slopes[:, indices].sum(1)).max() <= AGREEMENT / MARGIN:
+                cancelling[indices] = True
+    return cancelling
 
 
 def settle_cuts(balance: Balance, profile: Profile, cuts: list[Site]) -> None:

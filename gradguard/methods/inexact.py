@@ -41,6 +41,7 @@ class _Line:
     hides_its_work: bool = False
     """It computes in float64 outside PyTorch, as the solvers of other libraries do."""
     reduces: bool = False
+    is_hook: bool = False
 
 
 def _lines_in(recording: Recording, solvers: Collection[Site]) -> list[_Line]:
@@ -52,6 +53,7 @@ def _lines_in(recording: Recording, solvers: Collection[Site]) -> list[_Line]:
         line.solves |= habits.iterates or site in solvers
         line.draws |= habits.draws
         line.draws_again |= habits.draws_backward or opaque
+        line.is_hook |= site in recording.hooks
         line.reduces |= habits.reduces
     for kernel in (k for k in recording.kernels if k.opaque and k.epsilon <= EPSILON[torch.float64]):
         lines[kernel.site.location if kernel.site else ""].hides_its_work = True
@@ -76,11 +78,12 @@ def find_inexact(
 
 
 def _excused_size(node: "_Node", line: _Line, excuse: Excuse, loud_cuts: Collection[Site]) -> float | None:
-    size = near = node.size()
+    if (size := (near := node.size())) <= AGREEMENT:
+        return None
     if (line.solves and size > COARSE_TARGET) or (line.hides_its_work and not line.solves):
         # The error of a solver's result is small, and its slope need not be.
         size = min(size, node.size(far=True))
-    if line.solves and size > COARSE_TARGET and loud_cuts:
+    if line.solves and line.is_hook and size > COARSE_TARGET and loud_cuts:
         size = min(size, node.size(far=True, freed=loud_cuts))  # an implicit gradient makes up for a no_grad
     if size <= COARSE_TARGET and (line.solves or 2 * size < near):
         return size

@@ -26,7 +26,7 @@ from gradguard.replay.shortcuts import directly, learning
 from gradguard.replay.sites import definition
 from gradguard.replay.standins import OwnFunction, name_of, source_of
 from gradguard.report import Site
-from gradguard.tensors import map_tensors, storage_address, tensors_in
+from gradguard.tensors import EPSILON, map_tensors, storage_address, tensors_in
 
 
 def _getters(names: str) -> list[Any]:
@@ -49,6 +49,7 @@ _UNSEEN_READS = frozenset(
     [*_RAW_MEMORY, *FROM_NUMBERS, torch.asarray, *_methods("new apply_ map_ map2_ storage __deepcopy__ __reduce_ex__")]
 )
 _DTYPE = Tensor.dtype.__get__  # type: ignore[attr-defined]
+_WIDEST = (torch.float64, torch.complex128)
 _FLAG_SETTERS = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
@@ -133,7 +134,12 @@ class CallMode(TorchFunctionMode):
         for kernel in context.running_kernels() if context.native.recording else ():
             kernel.typed.add(storage_address(context.standins.peek(tensor)))
         source = context.standins.sources.get(id(tensor)) if self._sharded else None
-        return self._promotion.apparent((source and source.sharded_as) or context.standins.peek(tensor).dtype)
+        dtype = self._promotion.apparent((source and source.sharded_as) or context.standins.peek(tensor).dtype)
+        if context.native.recording or not context.recording.formats.used.isdisjoint(_WIDEST):
+            recorded = context.native.hold(("dtype", _calling_line()), lambda: dtype)
+            if recorded in _WIDEST and dtype in EPSILON and recorded.is_complex == dtype.is_complex:
+                return recorded  # type: ignore[no-any-return]  # the step has widened this tensor itself
+        return dtype
 
     def _take_note(self, func: Any, args: tuple[Any, ...]) -> None:
         context = self._context

@@ -26,6 +26,8 @@ class Source:
     rewritten: bool = False
     """The step writes to it through its address, and ``values`` are from after that."""
     stays_narrow: bool = False
+    has_history: bool = False
+    """It is state that an earlier step computed, which this one may overwrite in place."""
     sharded_as: torch.dtype | None = None
     """The dtype in which FSDP gathers it."""
 
@@ -48,6 +50,9 @@ def sources_of(step: Step, rewinder: Rewinder, sampled: Collection[str]) -> list
         elif is_plain(tensor) and (requires_grad or id(tensor) in inputs):
             values = rewinder.earlier_values.get(id(tensor), tensor.detach())
             sources[id(tensor)] = Source(tensor, None, values, requires_grad, id(tensor) in rewinder.earlier_values)
+            sources[id(tensor)].has_history = (
+                id(tensor) in step.start.tensors and not step.start.tensors[id(tensor)].is_leaf
+            )
     for state in rewinder.private:
         sources.setdefault(
             id(state.tensor), Source(state.tensor, None, rewinder.earlier_values[id(state.tensor)], False, True)

@@ -186,7 +186,9 @@ class StandIns:
     def _build(self, source: Source) -> Tensor:
         values = self._values(source)
         if not isinstance(source.tensor, nn.Parameter):
-            standin = values.requires_grad_(source.requires_grad)
+            with torch.enable_grad():
+                standin = values.requires_grad_(source.requires_grad)
+                standin = standin.clone() if source.has_history else standin
         else:
             standin = nn.Parameter(values, source.requires_grad)
         if source.name is not None:

@@ -14,13 +14,13 @@ from gradguard.tensors import differ_in_bits, is_plain, overwrite, to_floats
 class TensorState:
     """Where a tensor's data lives, its autograd flags and, if it was copied, its values."""
 
-    __slots__ = ("data", "requires_grad", "tensor", "values", "version")
+    __slots__ = ("data", "is_leaf", "requires_grad", "tensor", "values", "version")
 
     def __init__(self, tensor: Tensor, *, copy: bool, parked: bool = False) -> None:
         """A ``parked`` copy waits on the host, since the real step may need all of a GPU's memory."""
         self.tensor, self.data = tensor, tensor.data
         self.requires_grad, self.version = tensor.requires_grad, _torch.version(tensor)
-        self.values = None
+        self.values, self.is_leaf = None, tensor.is_leaf
         if copy:
             self.values = self.data.to("cpu", non_blocking=True) if parked and tensor.is_cuda else self.data.clone()
 
