@@ -44,6 +44,7 @@ LADDER: list[tuple[Callable[[Inquiry], Iterator[Reference]], list[Rung]]] = [
         [
             Rung(questions.run, comparison.compare),
             Rung(questions.rule, joint.glance, 2),
+            Rung(questions.balance_quickly, joint.glance, 2),
             Rung(questions.rule_carefully, joint.at_random, DIRECTIONS),
             Rung(questions.rule_by_size, joint.along_gradients, DIRECTIONS),
             Rung(questions.balance, joint.at_random, DIRECTIONS),

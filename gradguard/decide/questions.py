@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from gradguard.constants import DIRECTIONS, ROUNDING_SAMPLES
+from gradguard.constants import DIRECTIONS, DRIFT, ROUNDING_SAMPLES
 from gradguard.decide import kernels
 from gradguard.decide.inquiry import Inquiry
 from gradguard.decide.judge import Status
@@ -77,7 +77,19 @@ def rule(inquiry: Inquiry, reference: Reference) -> Questions:
     has_a_successor = reference.propagated and not inquiry.bench.has_opaque_kernels
     for held in [] if inquiry.hints.has_surrogates else inquiry.cut_choices[: 1 if has_a_successor else None]:
         choice = replace(reference, held=held)
-        yield from _in_rounds(inquiry, Link.RULE, choice, lambda: inquiry.lacking(Link.RULE, reference))
+        if not _has_missed_by_far(inquiry, choice):
+            yield from _in_rounds(inquiry, Link.RULE, choice, lambda: inquiry.lacking(Link.RULE, reference))
+
+
+def _has_missed_by_far(inquiry: Inquiry, reference: Reference) -> bool:
+    """The real gradient did, and the reference backward's is the same but for rounding."""
+    for name in inquiry.open():
+        findings = inquiry.judgement.rulings[name].findings
+        missed = [f.gap.size for f in findings if f.link is Link.WHOLE and f.reference == reference and f.differs]
+        apart = [f.gap.size for f in findings if f.link is Link.RUN and f.reference == reference.backward]
+        if not (missed and apart and min(missed) > DRIFT * max(apart)):
+            return False
+    return True
 
 
 def each_kernel(inquiry: Inquiry, reference: Reference) -> Questions:
@@ -125,6 +137,13 @@ def rule_carefully(inquiry: Inquiry, reference: Reference) -> Questions:
 def rule_by_size(inquiry: Inquiry, reference: Reference) -> Questions:
     for held in [] if inquiry.hints.has_surrogates else inquiry.cut_choices:
         yield from in_size(inquiry, replace(reference, held=held))
+
+
+def balance_quickly(inquiry: Inquiry, reference: Reference) -> Questions:
+    """The same as ``rule``, for a model that is known to have surrogates."""
+    if inquiry.hints.has_surrogates:
+        balanced = replace(reference, balanced=True)
+        yield from _in_rounds(inquiry, Link.RULE, balanced, lambda: inquiry.lacking(Link.RULE, reference))
 
 
 def balance(inquiry: Inquiry, reference: Reference) -> Questions:

@@ -26,6 +26,9 @@ COPY_BUDGET = 32 << 20
 """Bytes of tensors, and of arrays, that are. A replay's writes to the rest are journalled."""
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), object, torch.dtype, torch.device, torch.Size})
+EMPTY: list[Any] = []
+"""The contents of every built-in container that was empty."""
+_EXACT_CONTAINERS = frozenset(CONTAINERS)
 _PROCESS_WIDE = ("logging", "threading", "torch._", "torch.distributed", "gradguard.", "wandb", "numpy")
 """Their objects belong to the whole process, as globals do."""
 _BEYOND_THE_PROCESS = frozenset({"asyncio", "concurrent", "multiprocessing", "queue", "socket", "subprocess"})
@@ -119,12 +122,16 @@ class Reach:
             return
         if isinstance(layout, Values | Generator) and getattr(value, "dtype", None) != np.dtype(object):
             return  # the contents are a copy, and lead nowhere
+        is_resumable = isinstance(layout, Resumable)
         for position, item in enumerate(contents):
             if type(item) not in ATOMS:
                 self.holders[id(item)].append(key)
                 if id(item) not in self.objects:
                     self.objects[id(item)], self._found_at[id(item)] = item, (key, position)
-                    pending.append((item, whole or isinstance(layout, Resumable)))
+                    if type(item) in _EXACT_CONTAINERS and not item:  # each module has a dozen
+                        self.contents[id(item)] = EMPTY
+                    else:
+                        pending.append((item, whole or is_resumable))
 
     def _is_large(self, value: Any, whole: bool) -> bool:
         kind = type(value)

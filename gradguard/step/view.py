@@ -16,7 +16,7 @@ from gradguard import _torch
 from gradguard.step.arrays import JournalledArray
 from gradguard.step.contents import Fingerprint, Frozen, Generator, Native, Resumable, layout_of
 from gradguard.step.iterators import Item
-from gradguard.step.reach import ATOMS, Reach
+from gradguard.step.reach import ATOMS, EMPTY, Reach
 from gradguard.step.understudies import Irreversible, for_store, for_stream
 
 
@@ -37,6 +37,8 @@ class View:
         self._locked: dict[int, Any] = {}
         self._busy: set[int] = set()
         """Holders that are looked at one by one in each rewind. Most never change, and a fingerprint covers those."""
+        self._empty: list[Any] = []
+        """Containers that were empty both before and after the real step."""
         self._others: Fingerprint | None = None
         self._made: dict[int, Any] = {}
         self._undo: dict[int, list[Callable[[], object]]] = {}
@@ -57,6 +59,7 @@ class View:
 
     def rewind(self) -> None:
         self._undo_arrays()
+        self._clear_empty()
         self._made = {}
         if self._others is not None and self._others.holds():
             self._fill([*self._busy, *self._twins])
@@ -73,6 +76,11 @@ class View:
                 if (key in self._altered or key not in self._kept) and not layout_of(value).holds(value, contents):
                     steps.callback(layout_of(value).write, value, contents)
             steps.callback(self._undo_arrays)
+            steps.callback(self._clear_empty)
+
+    def _clear_empty(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
 
     def take_whole(self, suspects: Iterable[Any]) -> int | None:
         """Code may insist on a real list or a writable array. Give up on replacing the first that is among these."""
@@ -89,7 +97,11 @@ class View:
     def _take_in(self, keys: list[int]) -> None:
         reach = self._reach
         for key in keys:
-            layout = layout_of(value := reach.objects[key])
+            value = reach.objects[key]
+            if reach.contents.get(key) is EMPTY and not (value or key in self.shared or key in self._kept):
+                self._empty.append(value)
+                continue
+            layout = layout_of(value)
             if key in reach.streams or key in reach.large or key in self._items or isinstance(layout, Resumable):
                 self._replace(key)
             if (
