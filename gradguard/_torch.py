@@ -85,6 +85,14 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def lasting_origin(tensor: Tensor) -> Any:
+    """Its node, or itself if it has none. In PyTorch 2.8 only a later node keeps a custom one alive."""
+    if function_of(tensor.grad_fn) is None:
+        return tensor.grad_fn or tensor
+    with unobserved(), torch.enable_grad():
+        return (tensor.view_as(tensor) if tensor.layout == torch.strided else tensor.clone()).grad_fn
+
+
 def running_node() -> Any:
     """The autograd node whose backward is running, or None in a forward pass."""
     return torch._C._current_autograd_node()
@@ -164,8 +172,14 @@ def gamma_slope(concentration: Tensor, sample: Tensor) -> Tensor:
 def matmul_precision(device: torch.device, kind: str) -> str:
     """``"ieee"``, ``"tf32"`` or ``"bf16"``: how float32 products of ``kind`` (matmul, conv, rnn) are rounded."""
     backend = {"cuda": "cuda", "cpu": "mkldnn"}.get(device.type)
-    if backend:
+    if backend and hasattr(torch._C, "_get_fp32_precision_getter"):
         return str(torch._C._get_fp32_precision_getter(backend, kind))
+    if backend == "cuda":  # PyTorch 2.8 has only the older switches
+        return (
+            "tf32" if (torch.backends.cuda.matmul if kind == "matmul" else torch.backends.cudnn).allow_tf32 else "ieee"
+        )
+    if backend:
+        return "bf16" if kind == "matmul" and torch.get_float32_matmul_precision() == "medium" else "ieee"
     return "ieee" if device.type == "mps" or torch.get_float32_matmul_precision() == "highest" else "tf32"
 
 
@@ -195,9 +209,11 @@ def marking_thread(purpose: str) -> Iterator[Callable[[], bool]]:
     key = f"gradguard {purpose}"
     torch._C._stash_obj_in_tls(key, True)
     try:
-        yield lambda: torch._C._is_key_in_tls(key)
+        yield lambda: torch._C._is_key_in_tls(key) and torch._C._get_obj_in_tls(key)
     finally:
-        torch._C._remove_obj_from_tls(key)
+        torch._C._stash_obj_in_tls(key, False)
+        if hasattr(torch._C, "_remove_obj_from_tls"):  # PyTorch 2.8 cannot
+            torch._C._remove_obj_from_tls(key)
 
 
 @contextmanager
@@ -312,10 +328,16 @@ def drop_sharding_hooks(module: Any) -> None:
         state = module._get_fsdp_state()
         for handle in (state._pre_forward_hook_handle, state._post_forward_hook_handle):
             handle.remove()
-        module.register_forward_pre_hook(
-            lambda _, args, kwargs: state._cast_forward_inputs(args, kwargs), prepend=True, with_kwargs=True
-        )
-        module.register_forward_hook(lambda _, args, output: state._cast_output_dtype(output))
+        policy = state._mp_policy
+        cast_inputs = partial(_cast_floats, policy.param_dtype if policy.cast_forward_inputs else None)
+        module.register_forward_pre_hook(lambda _, *arguments: cast_inputs(arguments), prepend=True, with_kwargs=True)
+        module.register_forward_hook(lambda _, args, output: _cast_floats(policy.output_dtype, output))
+
+
+def _cast_floats(dtype: torch.dtype | None, value: Any) -> Any:
+    from torch.distributed.utils import _apply_to_tensors
+
+    return value if dtype is None else _apply_to_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
 
 
 def gathered_dtypes(root: nn.Module) -> dict[int, torch.dtype | None]:

@@ -17,16 +17,16 @@ TORCH = """
     _C._push_on_torch_dispatch_stack _C._len_torch_dispatch_stack
     _C._dynamo.eval_frame.set_code_exec_strategy _C._set_grad_enabled _C._FunctionBase
     _C._is_fwd_grad_enabled _C._len_torch_function_stack
-    _C._current_autograd_node _C._are_functorch_transforms_active _C._get_fp32_precision_getter
+    _C._current_autograd_node _C._are_functorch_transforms_active
     _C._autograd._unsafe_set_version_counter _C._autograd._get_sequence_nr _foreach_norm _standard_gamma_grad
     autograd.graph._engine_run_backward autograd.function._SingleLevelFunction
     nn.modules._functions.BackwardHookFunction utils._python_dispatch.TorchDispatchMode utils._pytree.tree_flatten
     utils.checkpoint._checkpoint_without_reentrant_generator
     Tensor._version Tensor._backward_hooks Tensor._post_accumulate_grad_hooks Tensor._values
-    _C._stash_obj_in_tls _C._is_key_in_tls _C._remove_obj_from_tls _safe_softmax _cudnn_rnn_flatten_weight
+    _C._stash_obj_in_tls _C._is_key_in_tls _C._get_obj_in_tls _safe_softmax _cudnn_rnn_flatten_weight
     _inductor.cudagraph_trees.get_manager _inductor.cudagraph_trees.CUDAGraphTreeManager._run
     _inductor.cudagraph_trees.GenerationTracker.generation
-    distributed.fsdp.FSDPModule._get_fsdp_state
+    distributed.fsdp.FSDPModule._get_fsdp_state distributed.utils._apply_to_tensors nn.modules._functions.SyncBatchNorm Tensor._base
 """
 
 
@@ -39,7 +39,8 @@ def test_pytorch_still_has(path):
 
 def test_autograd_nodes_are_numbered_and_know_their_function():
     number = _torch.next_node_number()
-    node = Scale.apply(torch.ones(1, requires_grad=True), 1.0).grad_fn
+    origin = _torch.lasting_origin(Scale.apply(torch.ones(1, requires_grad=True), 1.0))
+    node = origin.next_functions[0][0]
     assert (_torch.node_number(node), _torch.function_of(node)) == (number, Scale)
 
 

@@ -106,7 +106,7 @@ class Cuts:
         site, own = where
         if self._finding:
             source = self._context.recording.cuts.setdefault(site, CutSource(own))
-            source.origins += [tensor.grad_fn or tensor for tensor in tracked]
+            source.origins += map(_torch.lasting_origin, tracked)
         return site in self._held
 
     def _constant(self, site: Site, value: Any) -> Any:
