@@ -101,7 +101,28 @@ class Trace(torch.autograd.Function):
         return grad * ctx.slope, None
 
 
+class Attach(torch.autograd.Function):
+    """Gives a value that was computed outside the graph its gradient."""
+
+    @staticmethod
+    def forward(ctx, value, slope, x):
+        ctx.slope = slope
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, None, grad * ctx.slope
+
+
+def unconverged(x, factor):
+    root = source = x.detach()
+    for _ in range(8):
+        root = source + 0.7 * root.sin()
+    return Attach.apply(root, factor / (1 - 0.7 * root.cos()), x)
+
+
 INEXACT = {
+    "a solver outside the graph": lambda factor=1.0: Apply(lambda x: unconverged(x, factor)),
     "a solver": equilibrium,
     "an estimator": lambda factor=1.0: Apply(lambda x: Trace.apply(x, factor) * torch.linspace(-0.1, 0.1, 32)),
     "a noisy backward": lambda factor=1.0: Apply(
@@ -116,6 +137,15 @@ def test_only_a_gross_error_fails_a_solver_or_an_estimator(name):
     assert all("is a solver or an estimator, and is about" in str(report) for report in run.reports)
     assert_names(harmless(lambda: between(INEXACT[name](), before=1.02), data=one), "middle.0")
     assert_names(harmless(lambda: between(INEXACT[name](3.0)), data=one), "middle.1")
+
+
+def test_a_gradient_that_is_put_back_after_a_cut_is_judged_by_the_true_derivative():
+    def attached(factor):
+        return Net(Apply(lambda x: Attach.apply(x.detach().sin(), factor * x.detach().cos(), x)))
+
+    assert_passes(harmless(lambda: attached(1.0)))
+    assert_names(run := harmless(lambda: attached(1.1), data=one), "middle")
+    assert "1.10 times the true size" in str(run.reports[0]) and not run.reports[0].cuts
 
 
 class Dropping(torch.autograd.Function):

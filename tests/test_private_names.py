@@ -26,7 +26,8 @@ TORCH = """
     _C._stash_obj_in_tls _C._is_key_in_tls _C._get_obj_in_tls _safe_softmax _cudnn_rnn_flatten_weight
     _inductor.cudagraph_trees.get_manager _inductor.cudagraph_trees.CUDAGraphTreeManager._run
     _inductor.cudagraph_trees.GenerationTracker.generation
-    distributed.fsdp.FSDPModule._get_fsdp_state distributed.utils._apply_to_tensors nn.modules._functions.SyncBatchNorm Tensor._base
+    distributed.fsdp.FSDPModule._get_fsdp_state distributed.utils._apply_to_tensors
+    nn.modules._functions.SyncBatchNorm Tensor._base
 """
 
 

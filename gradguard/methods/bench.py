@@ -196,11 +196,18 @@ class Bench:
         if not abs(balance.loss - expected) <= DRIFT * MARGIN * rounding:
             raise Abort("the loss changes from one replay to the next.", ways_out=True)
         if self.leniency.inexact and self.replay.peers.size == 1:
-            self.inexact |= find_inexact(balance, profile, self.excuses, self.loud_cuts, self.leniency.solvers)
+            solvers = [*self.leniency.solvers, *self._handed_a_solution(balance, profile)]
+            self.inexact |= find_inexact(balance, profile, self.excuses, self.loud_cuts, solvers)
             self.leniency.natures |= dict.fromkeys(self.inexact, Nature.SOLVER)
             balance.excuse(self.excuses)
         settle_cuts(balance, profile, self._cuts)
         return balance
+
+    def _handed_a_solution(self, balance: Balance, profile: Profile) -> list[Site]:
+        """A solver may run outside the graph, and leave it to a ``Function`` to put the gradient back."""
+        sites = [kernel.site for kernel in self.replay.recording.kernels if kernel.site and kernel.follows_a_solver]
+        settle_cuts(balance, profile, self._cuts if sites else [])
+        return [] if self.loud_cuts <= balance.plan.held else sites
 
     def loss_reader(self, reference: Reference) -> LossReader:
         """Plain differences of the same function, which know nothing of surrogates."""

@@ -7,7 +7,7 @@ from itertools import chain, combinations
 import numpy as np
 from numpy.typing import NDArray
 
-from gradguard.constants import AGREEMENT, DIRECTIONS, MARGIN, NEIGHBOURS
+from gradguard.constants import AGREEMENT, COARSE_TARGET, DIRECTIONS, MARGIN, NEIGHBOURS
 from gradguard.methods.balance import Balance, Group
 from gradguard.methods.profile import Profile
 from gradguard.methods.readers import Stencil
@@ -88,20 +88,19 @@ def settle_cuts(balance: Balance, profile: Profile, cuts: list[Site]) -> None:
     scaling = scaling_for(balance, profile, list(profile.gradients))
     direction, peers = profile.direction(scaling), balance.replay.peers
 
-    def disorder() -> tuple[bool, float]:
+    def disorder() -> tuple[bool, float, float]:
         slopes, errors = balance.imbalances(direction, Stencil.CENTRAL if balance.exact else Stencil.WITH_ERROR)
         total, variance = peers.sum([slopes[balance.is_counted].sum(), np.square(errors[balance.is_local]).sum()])
         out = np.abs(slopes) > np.maximum(AGREEMENT * scaling.change, MARGIN * MARGIN * errors)
-        return abs(total) > max(AGREEMENT * scaling.change, MARGIN * variance**0.5), peers.total(
-            int(out[balance.is_local].sum())
-        )
+        is_off = abs(total) > max(AGREEMENT * scaling.change, MARGIN * variance**0.5)
+        return is_off, peers.total(int(out[balance.is_local].sum())), abs(total)
 
     least = disorder()
-    for location in dict.fromkeys(site.location for site in cuts):
+    for location in dict.fromkeys(site.location for site in cuts if site in balance.plan.held):
         if least[0]:
             held = balance.plan
             balance.plan = replace(held, held=held.held - {site for site in cuts if site.location == location})
-            if (now := disorder()) < least:
+            if (now := disorder()) < (*least[:2], COARSE_TARGET * least[2]):
                 least = now
             else:
                 balance.plan = held

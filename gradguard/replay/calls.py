@@ -113,6 +113,8 @@ class CallMode(TorchFunctionMode):
         elif self._plan.shortcuts and context.recording.plain.get(func):
             run = partial(directly, context, run)
         result = self._call(func, run, args, kwargs)
+        if context.native.recording and self._plan.backward and getattr(result, "grad_fn", None) is not None:
+            context.prelude.rejoins_the_graph()
         is_new = context.native.recording and _torch.is_operator(func) and func not in extensions.operators
         if is_new and extensions.makes_cpp_node(result):
             extensions.operators.add(func)

@@ -15,7 +15,7 @@ from gradguard.replay.blocks import Blocks, Moment
 from gradguard.replay.domains import Objections
 from gradguard.replay.extensions import Binding
 from gradguard.replay.formats import Imitation
-from gradguard.replay.habits import Habits
+from gradguard.replay.habits import Habits, Prelude
 from gradguard.replay.headroom import Headroom
 from gradguard.replay.journal import Journal
 from gradguard.replay.numbers import Numbers
@@ -51,6 +51,7 @@ class Context:
     kernels: list[KernelCall] = field(default_factory=list)
     """The custom ``Function`` calls that are running, outermost first."""
     running_hooks: list[Habits] = field(default_factory=list)
+    prelude: Prelude = field(default_factory=Prelude)
     numbers: Numbers = field(default_factory=Numbers)
     noise: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)
     """In a recording, the memory of random draws and of what is made from them alone."""
@@ -149,7 +150,8 @@ class Context:
 
     def habits(self) -> list[Habits]:
         """In a recording, those of the kernel or hook that is running."""
-        return [kernel.habits for kernel in self.running_kernels()] + self.running_hooks
+        running = [kernel.habits for kernel in self.running_kernels()] + self.running_hooks
+        return running or [self.prelude.habits] * (self.plan.backward and not self.in_backward)
 
     def note_draw(self) -> None:
         for habits in self.habits():

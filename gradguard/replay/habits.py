@@ -30,3 +30,15 @@ class Habits:
     @property
     def draws(self) -> bool:
         return self.draws_forward or self.draws_backward
+
+
+@dataclass
+class Prelude:
+    """What the step has done outside the graph since its last kernel, which may be handed a solver's result."""
+
+    habits: Habits = field(default_factory=Habits)
+    has_iterated: bool = False
+
+    def rejoins_the_graph(self) -> None:
+        if self.habits.calls:
+            self.has_iterated, self.habits = self.has_iterated or self.habits.iterates, Habits()

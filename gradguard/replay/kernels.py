@@ -54,6 +54,8 @@ def run_kernel(context: Context, function: Any, run: Run, /, *args: Any, **kwarg
     kernel.is_users = not ours and (is_custom(function) or is_extension(function))
     if context.native.recording and kernel.is_users and context.plan.backward:
         kernel.site = context.locator.function_site(function)
+        context.prelude.rejoins_the_graph()
+        kernel.follows_a_solver, context.prelude.has_iterated = context.prelude.has_iterated, False
         with _torch.unobserved():
             given = (t for t in tensors_in((args, kwargs)) if is_strided(t) and not t.requires_grad)
             kernel.habits.draws_forward = any(tensor.untyped_storage() in context.noise for tensor in given)

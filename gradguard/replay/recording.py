@@ -44,6 +44,7 @@ class KernelCall:
     branches: int = 0
     site: Site | None = None
     habits: Habits = field(default_factory=Habits)
+    follows_a_solver: bool = False
     communicates: bool = False
 
     @property
