@@ -3,7 +3,7 @@ OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 PINNED := -c constraints.txt
 
-.PHONY: demo test test-ranks test-devices test-hosts test-kernels lint fuzz bench operators libraries versions install-check screenshot
+.PHONY: demo test test-ranks test-devices test-hosts test-kernels lint fuzz bench operators libraries wrong-gradients versions install-check screenshot
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -46,10 +46,16 @@ screenshot: .venv/.test
 install-check:
 	PYTHON=$(PYTHON) scripts/install_check.sh
 
-libraries:
+libraries: .venv-libraries/.ready
+	.venv-libraries/bin/python -m benchmarks.libraries $(ARGS)
+
+wrong-gradients: .venv-libraries/.ready
+	.venv-libraries/bin/python -m benchmarks.libraries.wrong_gradients
+
+.venv-libraries/.ready: pyproject.toml constraints.txt benchmarks/libraries/requirements.txt
 	$(PYTHON) -m venv .venv-libraries
 	.venv-libraries/bin/pip install -q $(PINNED) -e . -r benchmarks/libraries/requirements.txt
-	.venv-libraries/bin/python -m benchmarks.libraries $(ARGS)
+	touch $@
 
 versions: versions-oldest versions-newest
 versions-oldest: PYTHON = $(OLDEST_PYTHON)
