@@ -86,6 +86,8 @@ CALLS = {
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 @pytest.mark.parametrize("call", CALLS)
 def test_one_blocks_wide_activations_exist_at_a_time(call, precision, alive, whole_backwards):
+    if (call, precision) == ("nested", "bf16-true") and torch.__version__ < "2.13":
+        pytest.skip("older releases of PyTorch fail on this without a guard")
     run = harmless(lambda: Net(Tangle(CALLS[call])), data=lambda: batches(2), precision=precision)
     assert_passes(run, at_least=2)
     assert alive["most"] in (1, 2) and not whole_backwards

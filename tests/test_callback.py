@@ -238,7 +238,8 @@ def test_ctrl_c_restores_everything_and_propagates(by_signal):
                 os.kill(os.getpid(), signal.SIGINT)
             return loss
 
-    module, handler = Interrupted(nn.BatchNorm1d(32)), signal.getsignal(signal.SIGINT)
+    module = Interrupted(nn.BatchNorm1d(32))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     twin, parameters = copy.deepcopy(module), list(module.parameters())
     twin.loss(batches()[0])
     try:

@@ -170,6 +170,7 @@ CLOSED_FORMS = {
     "dropout": lambda: Apply(lambda x: Dropping.apply(x, 1.02)),
     "a mask that is drawn again": lambda: Apply(lambda x: Dropping.apply(x, 0)),
     "a scan": lambda: Apply(with_backward(lambda grad, x: 1.02 * grad @ scan(torch.eye(32)).T, scan).apply),
+    "a rule that is not linear": lambda: Apply(with_backward(lambda grad, x: grad + grad.abs() / 20).apply),
     "chunks": lambda: through(lambda x: torch.cat([chunk + 1 for chunk in x.split(2)]), 1.02),
 }
 

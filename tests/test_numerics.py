@@ -142,6 +142,7 @@ def test_the_wide_convolution_is_pytorchs(size, stride, padding, groups, channel
     torch.testing.assert_close(ours.float(), theirs, check_stride=True)
 
 
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this PyTorch has no grouped product")
 @pytest.mark.parametrize("factor", [1.0, 1.01])
 def test_a_grouped_product_has_a_float64_form(factor):
     ends = torch.tensor([4, 4, 16], dtype=torch.int32)

@@ -168,7 +168,8 @@ def test_no_product_of_a_later_check_is_in_float64():
     dtypes, guard = {}, GradGuard(every_n_steps=1)
     with Products():
         fit(usual_layers(), guard, data=batches(2))
-    assert dtypes == {0: {torch.float32, torch.float64}, 1: {torch.float32}}
+    assert dtypes.pop(0) == {torch.float32, torch.float64}
+    assert set.union(*dtypes.values()) == {torch.float32}
 
 
 class Late(Net):

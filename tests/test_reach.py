@@ -202,6 +202,7 @@ def test_what_lies_behind_the_trainer():
     options = {
         "data": lambda: torch.utils.data.DataLoader(Curriculum(), None),
         "trainer": lambda: {"callbacks": [Tally()]},
+        "guard": {"allow": ["problem:unoptimized"]},  # a layer joins the optimizer late
     }
     assert len(sound_and_caught(Meddling, **options).reports) == 4
 

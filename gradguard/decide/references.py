@@ -64,8 +64,17 @@ def lean(inquiry: Inquiry) -> Iterator[Reference]:
         if not bench.rounds_float32 and (_may_propagate(inquiry) or (bench.can_propagate and bench.has_opaque_kernels)):
             spared = frozenset(call for call, found in inquiry.judgement.calls.items() if kernels.may_be_spared(found))
             yield replace(reference, propagated=True, held=inquiry.cut_choices[0], spared=spared)
-        if not (bench.has_opaque_kernels and (inquiry.must_reduce or inquiry.judgement.verdict == "fail")):
+        is_futile = inquiry.must_reduce or inquiry.judgement.verdict == "fail" or _only_luck_could_agree(inquiry)
+        if not (bench.has_opaque_kernels and is_futile):
             yield reference
+
+
+def _only_luck_could_agree(inquiry: Inquiry) -> bool:
+    """A pass that spares the 16-bit kernels has missed, and one through them would only add their rounding."""
+    calls = inquiry.bench.replay.recording.kernels
+    findings = (finding for name in inquiry.open() for finding in inquiry.judgement.rulings[name].findings)
+    spared = {index for finding in findings if finding.differs for index in finding.reference.spared}
+    return any(calls[index].opaque and not calls[index].takes_float32 for index in spared)
 
 
 def last_lean(inquiry: Inquiry) -> Iterator[Reference]:

@@ -92,4 +92,4 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     """The font of the other pictures, found without importing matplotlib."""
     spec = find_spec("matplotlib")
     path = Path((spec and spec.origin) or "").parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
-    return ImageFont.truetype(path, size) if path.is_file() else ImageFont.load_default(size)
+    return ImageFont.truetype(str(path), size) if path.is_file() else ImageFont.load_default(size)

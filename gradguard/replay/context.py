@@ -153,8 +153,9 @@ class Context:
         running = [kernel.habits for kernel in self.running_kernels()] + self.running_hooks
         return running or [self.prelude.habits] * (self.plan.backward and not self.in_backward)
 
-    def note_draw(self) -> None:
-        for habits in self.habits():
+    def note_draw(self, *, is_global: bool) -> None:
+        """Only the global generators can be made to draw afresh, which is how an estimator shows."""
+        for habits in self.habits() if is_global else ():
             habits.draws_forward |= not self.in_backward
             habits.draws_backward |= self.in_backward
         if not self.recording.draws_when_compiled and self.locator.compiled_region():

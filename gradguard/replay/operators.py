@@ -206,7 +206,7 @@ class OperatorMode(_torch.DispatchMode):
         elif traits.is_branch and (self._is_free() or not _is_inexact(args)):
             rule = None
         if traits.seeded and self._cursor.recording:
-            context.note_draw()
+            context.note_draw(is_global=kwargs.get("generator") is None)
             context.numbers.see_draw(args)
         if rule is not None:
             return self._hold(rule, func, traits, args, kwargs)

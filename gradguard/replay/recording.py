@@ -1,6 +1,6 @@
 """What a replay in the real step's own dtypes tells about that step."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,7 +72,11 @@ class CutSource:
 
 def parameters_behind(origins: Iterable[Any]) -> set[str]:
     """The parameters that gradients flow to from these autograd nodes and leaves."""
-    pending, seen, names = list(origins), set(), set()
+    return {name for name in map(name_of, leaves_behind(origins)) if name is not None}
+
+
+def leaves_behind(origins: Iterable[Any]) -> Iterator[Tensor]:
+    pending, seen = list(origins), set()
     while pending:
         node = pending.pop()
         if node is None or node in seen:
@@ -80,10 +84,9 @@ def parameters_behind(origins: Iterable[Any]) -> set[str]:
         seen.add(node)
         leaf = node if isinstance(node, Tensor) else getattr(node, "variable", None)
         if isinstance(leaf, Tensor):
-            names.add(name_of(leaf))
+            yield leaf
         else:
             pending += [earlier for earlier, _ in node.next_functions]
-    return {name for name in names if name is not None}
 
 
 @dataclass
@@ -106,6 +109,8 @@ class Recording:
     entries: int = 0
     """In the results of all operators of the forward pass."""
     cuts: dict[Site, CutSource] = field(default_factory=dict)
+    cut_off: list[Tensor] = field(default_factory=list)
+    """The leaves behind the cuts. In PyTorch 2.8 one that only the graph holds may lose its name."""
     checkpoints: dict[Site, None] = field(default_factory=dict)
     written: list[Tensor] = field(default_factory=list)
     """Tensors from before the step that it writes to."""

@@ -20,7 +20,7 @@ from gradguard.replay.device_memory import free_the_last_replay, refusing_cuda_g
 from gradguard.replay.execution import execute_compiled, execute_watched, prepare
 from gradguard.replay.extensions import Binding, bindings_in
 from gradguard.replay.plan import Plan, discard
-from gradguard.replay.recording import Recording
+from gradguard.replay.recording import Recording, leaves_behind
 from gradguard.replay.signals import Interrupted, deferring_signals
 from gradguard.replay.sites import Locator
 from gradguard.replay.sources import sources_of, written_buffers
@@ -222,6 +222,7 @@ class Replay:
             self.locator.floor = None
             if native.recording:
                 drop_written_aliases(recording.cuts)  # by their versions, which undoing resets
+                recording.cut_off = list(leaves_behind(o for cut in recording.cuts.values() for o in cut.origins))
                 recording.written = [*self.recording.written, *context.journal.written]
             context.journal.undo()
         gradients = standins.gradients(plan.wanted or ()) if plan.backward else {}

@@ -79,7 +79,7 @@ class _Finder(KernelWatch):
             return None
         if rises := [way.rise for way in ways if way.is_flat()]:
             return Nature.STAIRCASE if min(rises) > 0 else Nature.SMOOTH
-        if is_coarse(dtypes.coarsest):
+        if is_coarse(dtypes.coarsest) or not launcher.kernel.opaque:  # it would have been seen to iterate
             return Nature.SMOOTH
         other = [None if cotangent is None else trial.pattern(cotangent) for cotangent in cotangents]
         both = [None if a is None or b is None else a + b for a, b in zip(cotangents, other, strict=True)]
