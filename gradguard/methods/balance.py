@@ -6,7 +6,7 @@ add up to the whole mismatch between backprop and finite differences.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -76,6 +76,7 @@ class Balance(SlopeReader):
         self.excuse(excuse)
 
     def excuse(self, excuse: Excuse) -> None:
+        self._latest: tuple[Plan, dict[str, float], Reading] | None = None
         replay, spare_kernels = self.replay, self._spare_kernels
         for group in self.groups:
             group.excused = self._is_excused(group, excuse)
@@ -94,9 +95,17 @@ class Balance(SlopeReader):
     def imbalances(self, direction: Direction, stencil: Stencil) -> Reading:
         """Arrays with one value for each group."""
         nudge = abs(self.replay.peers.total(direction.dot(self.gradients))) / len(direction.parts) ** 0.5
-        return differentiate(
+        reading = differentiate(
             lambda multiple: self._balances(direction.times(multiple), nudge * multiple), self._origin, stencil
         )
+        if stencil is Stencil.WITH_ERROR and self.exact and direction.change:
+            self._latest = self.plan, {name: abs(part.step) for name, part in direction.parts.items()}, reading
+        return reading
+
+    def recall(self, steps: Mapping[str, float]) -> Reading | None:
+        """The last imbalances with an error bar, if they were read along a random direction with these steps."""
+        is_alike = self._latest is not None and self._latest[0] is self.plan and self._latest[1] == steps
+        return self._latest[2] if self._latest and is_alike else None
 
     def read(self, direction: Direction, stencil: Stencil) -> Reading:
         slopes, errors = self.imbalances(direction, stencil)

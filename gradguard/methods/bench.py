@@ -197,9 +197,10 @@ class Bench:
             raise Abort("the loss changes from one replay to the next.", ways_out=True)
         if self.leniency.inexact and self.replay.peers.size == 1:
             solvers = [*self.leniency.solvers, *self._handed_a_solution(balance, profile)]
-            self.inexact |= find_inexact(balance, profile, self.excuses, self.loud_cuts, solvers)
-            self.leniency.natures |= dict.fromkeys(self.inexact, Nature.SOLVER)
-            balance.excuse(self.excuses)
+            if found := find_inexact(balance, profile, self.excuses, self.loud_cuts, solvers):
+                self.inexact |= found
+                self.leniency.natures |= dict.fromkeys(found, Nature.SOLVER)
+                balance.excuse(self.excuses)
         settle_cuts(balance, profile, self._cuts)
         return balance
 

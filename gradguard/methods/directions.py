@@ -22,6 +22,9 @@ _VARIANCE = 13 / 12
 class Part(Protocol):
     """The piece of a direction that lies in one tensor, given as flat real entries."""
 
+    @property
+    def step(self) -> float: ...
+
     def add_to(self, entries: Tensor, multiple: float) -> None: ...
 
     def dot(self, entries: Tensor) -> Tensor: ...

@@ -51,7 +51,8 @@ def _at_each_setting(
         for setting in SETTINGS:
             scaling = scaling_for(balance, profile, names, (), setting, aligned=aligned)
             if scaling.steps:
-                readings = [balance.imbalances(profile.direction(scaling), stencil) for stencil in stencils]
+                readings = [known] if (known := balance.recall(scaling.steps)) else []
+                readings += [balance.imbalances(profile.direction(scaling), each) for each in stencils[len(readings) :]]
                 slopes, errors = (np.square(part).sum(axis=0) for part in zip(*readings, strict=True))
                 size = np.sqrt(slopes / len(stencils)) / scaling.change
                 error = np.sqrt(errors / stencils.count(Stencil.WITH_ERROR)) / scaling.change
