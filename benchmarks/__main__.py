@@ -1,6 +1,6 @@
 """Print the tables of ``docs/benchmark.md``.
 
-python -m benchmarks [cost] [mixed] [hosts] [overhead] [memory] [large] [kernels] [soak16]
+python -m benchmarks [cost] [mixed] [updates] [hosts] [overhead] [memory] [large] [kernels] [soak16]
                      [detection] [architectures] [alternatives] [soak]
 """
 
@@ -15,6 +15,7 @@ from benchmarks.models import DEVICE, be_quiet
 PARTS = {
     "cost": cost.check_cost,
     "mixed": cost.mixed_precision,
+    "updates": cost.following_updates,
     "hosts": hosts.cost_by_host,
     "overhead": overhead.default_overhead,
     "memory": memory.peak_memory,

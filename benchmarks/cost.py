@@ -1,13 +1,17 @@
 """What a passing check costs."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
 
 import torch
 
-from benchmarks.measure import Stopwatch, counting_float64, header, row, spread
+from benchmarks.measure import Stopwatch, counting_float64, header, row, spread, timing
 from benchmarks.models import MODELS, Lit, Model, fit
 from gradguard import GradGuard
+from gradguard.guard.run import Run
+from gradguard.guard.update.follower import Follower
+from gradguard.guard.update.trail import Trail
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,18 @@ def check_cost() -> None:
     for name, model in MODELS.items():
         cost = measure(model, 5 if model.pretrained else 10)
         row(name, cost.tensors, *cost.cells())
+
+
+def following_updates() -> None:
+    """The time inside everything that follows a gradient to the weights, over that of a plain step."""
+    header("Model", "Following an update, in steps")
+    for name in ("MLP", "ResNet-18", "Transformer", "Llama", "Residual MLP", "Residual MLP, deep and 32 wide"):
+        parts = (Follower, "follow"), (Follower, "update_begins"), (Follower, "batch_ends"), (Run, "_review")
+        with timing(*parts, (Trail, "backward_begins"), (Trail, "backward_ends")) as calls:
+            cost = measure(MODELS[name], 10)
+        starts = [index for index, (method, _) in enumerate(calls) if method == "follow"]
+        checks = [sum(seconds for _, seconds in calls[start:end]) for start, end in pairwise([*starts, None])]
+        row(name, spread([seconds / cost.step for seconds in checks[1:]], 2))
 
 
 def mixed_precision() -> None:

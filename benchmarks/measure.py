@@ -1,8 +1,8 @@
 """Timing from outside the guard, and Markdown tables."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -52,6 +52,25 @@ def counting_float64() -> Iterator[list[int]]:
 
     with patch.multiple(Replay, __init__=started, _attempt=counted):
         yield counts
+
+
+@contextmanager
+def timing(*methods: tuple[type, str]) -> Iterator[list[tuple[str, float]]]:
+    """The name and the seconds of each call of these methods."""
+    calls = list[tuple[str, float]]()
+
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            began, result = now(), method(*args, **kwargs)
+            calls.append((method.__name__, now() - began))
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for owner, name in methods:
+            patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        yield calls
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:

@@ -1,7 +1,7 @@
 """Sketch gradients and sample weights on their device, and read the result when it has arrived."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import gcd
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.guard.later import Later
 from gradguard.observation import Entries, Sketch
-from gradguard.tensors import EPSILON, is_plain, widest_dtype
+from gradguard.tensors import EPSILON, is_plain
 
 WIDTH = 251
 """Entries in a sample, and projections in a sketch. It is prime, so that it cuts across any real layout."""
@@ -32,23 +32,21 @@ class Look:
             parts = [torch.ones(1, dtype=torch.float32, device=device) if scale is None else scale.reshape(1)]
             for name, weight in (weights or {}).items():
                 parts.append(_sample(_flat(weight)))
-                self._layout.append((name, len(parts[-1]), 0, None))
+                self._layout.append((name, parts[-1].numel(), 0, None))
             parts += self._sketch({name: _flat(g) for name, g in gradients.items() if g is not None and can_read(g)})
             self._values = Later(torch.cat([part if part.device == device else part.to(device) for part in parts]))
 
     def _sketch(self, gradients: dict[str, Tensor]) -> list[Tensor]:
-        parts, signs = [], dict[tuple[torch.device, torch.dtype], Tensor]()
-        most_rows = max((len(flat) // WIDTH for flat in gradients.values()), default=0)
+        parts, signs = [], cache(_signs)
         for name, flat in gradients.items():
-            parts.append(sample := _sample(flat))
-            rows = len(flat) // WIDTH if len(flat) > WIDTH else 0
+            size, dtype = flat.numel(), flat.dtype
+            rows, rest = divmod(size, WIDTH) if size > WIDTH else (0, 0)
+            parts.append(_sample(flat))
             if rows:
-                if (key := (flat.device, flat.dtype)) not in signs:
-                    signs[key] = _signs(most_rows, *key)
-                wide = widest_dtype(flat.device) if flat.dtype == torch.float64 else torch.float32
-                parts.append(signs[key][:rows] @ flat[: rows * WIDTH].view(rows, WIDTH))
-                parts += [flat[rows * WIDTH :], torch.linalg.vector_norm(flat, dtype=wide, keepdim=True)]
-            self._layout.append((name, len(sample), rows and WIDTH + len(flat) % WIDTH, torch.finfo(flat.dtype).tiny))
+                table, tail = flat.split_with_sizes((size - rest, rest))
+                norm = torch.linalg.vector_norm(flat, dtype=torch.promote_types(dtype, torch.float32), keepdim=True)
+                parts += signs(rows, flat.device, dtype) @ table.view(rows, WIDTH), tail, norm
+            self._layout.append((name, min(size, WIDTH), rows and WIDTH + rest, torch.finfo(dtype).tiny))
         return parts
 
     @property
@@ -76,11 +74,11 @@ def can_read(tensor: Tensor) -> bool:
 
 def _flat(tensor: Tensor) -> Tensor:
     local = _torch.local_part(tensor)
-    return (torch.view_as_real(local.resolve_conj()) if local.is_complex() else local).reshape(-1)
+    return (torch.view_as_real(local.resolve_conj()) if local.is_complex() else local).flatten()
 
 
 def _sample(flat: Tensor) -> Tensor:
-    return flat if len(flat) <= WIDTH else flat[_places(len(flat))]
+    return flat if (size := flat.numel()) <= WIDTH else flat[_places(size)]
 
 
 @lru_cache(maxsize=1024)
