@@ -61,7 +61,7 @@ def _check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints:
     names, recorded = list(subject.gradients if isinstance(subject, Backprop) else subject), False
     try:
         with replaying(step, names, real.scale if real else 1.0, seed, terms.deadline) as replay:
-            replay.recording.take_float32 = hints.take_float32
+            replay.recording.kernel_facts = hints.kernel_facts
             replay.record_leanly() if real and replay.peers.any(hints.needs_backward) else replay.record()
             recorded = True
             if not replay.peers.any(replay.recording.communicates):

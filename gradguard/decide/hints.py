@@ -9,6 +9,7 @@ from gradguard.decide.judge import Judgement, Ruling, Status
 from gradguard.errors import Trouble
 from gradguard.measurement import Gap, Link
 from gradguard.methods.leniency import Nature
+from gradguard.replay.recording import KernelFacts
 from gradguard.report import Cut, Site
 
 
@@ -29,8 +30,7 @@ class Hints:
     """The outlines of all steps that have passed since the last failure."""
     whole: set[str] = field(default_factory=set)
     """The paths of large things that the step overwrites after reading them."""
-    take_float32: set[Hashable] = field(default_factory=set)
-    """Kinds of 16-bit kernel call that do the same in float32."""
+    kernel_facts: KernelFacts = field(default_factory=KernelFacts)
     natures: dict[Site, Nature] = field(default_factory=dict)
     has_surrogates: bool = False
     keeps_graph: bool = False

@@ -31,6 +31,11 @@ def product_format(device: torch.device, kind: str) -> Format:
     return _INSIDE_FLOAT32.get(_torch.matmul_precision(device, kind), torch.float32)
 
 
+def format_of(operator: str, out: Tensor) -> Format:
+    is_product = operator in PRODUCTS and out.dtype == torch.float32
+    return product_format(out.device, PRODUCTS[operator]) if is_product else out.dtype
+
+
 class Formats:
     """The coarsest format in which each operator produced each shape."""
 
@@ -47,10 +52,7 @@ class Formats:
         return not self.used.isdisjoint((torch.float16, torch.bfloat16))
 
     def note(self, operator: str, out: Tensor) -> None:
-        form: Format = out.dtype
-        if operator in PRODUCTS and form == torch.float32:
-            form = product_format(out.device, PRODUCTS[operator])
-        self.used.add(form)
+        self.used.add(form := format_of(operator, out))
         for key in (operator, (operator, out.shape)):
             if self._seen.setdefault(key, form) != form:
                 self._seen[key] = max(form, self._seen[key], key=epsilon)

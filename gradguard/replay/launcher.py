@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from math import sqrt
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,11 +14,13 @@ from gradguard.constants import KERNEL_STEP, MARGIN
 from gradguard.errors import is_out_of_memory
 from gradguard.replay.blocks import keeping_everything
 from gradguard.replay.context import Context
+from gradguard.replay.inner_rounding import rounding_inside
 from gradguard.replay.recording import KernelCall
 from gradguard.replay.standins import attributes_of
 from gradguard.step.reach import ATOMS
 from gradguard.tensors import EPSILON, cast_as_laid_out, is_coarse, tensors_in, widening
 
+T = TypeVar("T")
 _A_TENSOR = object()
 
 
@@ -64,32 +66,48 @@ class Launcher:
         return twin
 
     def finest(self, operands: Sequence[Tensor]) -> "Launcher":
-        """Itself, unless it works in 16 bits and does the same in float32."""
-        kernel, known = self.kernel, self.context.recording.take_float32
+        """In float32 if it works in 16 bits and does the same in that. Its epsilon counts what it rounds inside."""
+        kernel, known = self.kernel, self.context.recording.kernel_facts
+        settings = [leaf for leaf in self._rest if type(leaf) in ATOMS]
+        alike = (kernel.name, kernel.autocast, *kernel.dtypes, *(t.shape for t in operands), *settings)
         if is_coarse(self.epsilon) and kernel.takes_float32 is None:
-            settings = [leaf for leaf in self._rest if type(leaf) in ATOMS]
-            alike = (kernel.name, kernel.autocast, *kernel.dtypes, *(t.shape for t in operands), *settings)
-            kernel.takes_float32 = kernel.is_typed and (alike in known or self._is_the_same_in_float32(operands))
-            known.update([alike] * kernel.takes_float32)
-        return self.in_float32() if is_coarse(self.epsilon) and kernel.takes_float32 else self
+            is_known = alike in known.take_float32
+            kernel.takes_float32 = kernel.is_typed and (is_known or self._try(self._is_the_same_in_float32, operands))
+            known.take_float32.update([alike] * kernel.takes_float32)
+        finest = self.in_float32() if is_coarse(self.epsilon) and kernel.takes_float32 else self
+        if kernel.is_users and finest.epsilon == EPSILON[torch.float32]:
+            if kernel.inner_epsilon is None:
+                if alike not in known.inner_epsilon:
+                    known.inner_epsilon[alike] = finest._try(finest._rounding_inside, operands)
+                kernel.inner_epsilon = known.inner_epsilon[alike]
+            if kernel.inner_epsilon:
+                finest = copy(finest)
+                finest.epsilon = kernel.inner_epsilon
+        return finest
 
-    def _is_the_same_in_float32(self, operands: Sequence[Tensor]) -> bool:
-        """It has to give the same outputs, and keep the further digits of its inputs and outputs."""
-        twin = self.in_float32()
+    def _try(self, probe: Callable[[Sequence[Tensor]], T], operands: Sequence[Tensor]) -> T | Literal[False]:
+        """A kernel need not take other dtypes or values than its own."""
         try:
             with self.context.native_kernel(), torch.no_grad(), _torch.without_function_modes():
-                values = self.narrow(operands)
-                barely_moved = [v * (1 + self.epsilon**2) if v.dtype in EPSILON else v for v in twin.narrow(values)]
-                outputs = self.outputs(values), twin.outputs(values), twin.outputs(barely_moved)
-                triples = [triple for triple in zip(*outputs, strict=True) if triple[0].dtype in EPSILON]
-                same = all((b - a).norm() <= MARGIN * self.epsilon * b.norm() for a, b, _ in triples)
-                return same and any(
-                    not (torch.equal(a.to(b.dtype), b) or torch.equal(b, c) or _fits_16_bits(c)) for a, b, c in triples
-                )
+                return probe(operands)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             return False
+
+    def _is_the_same_in_float32(self, operands: Sequence[Tensor]) -> bool:
+        """It has to give the same outputs, and keep the further digits of its inputs and outputs."""
+        twin, values = self.in_float32(), self.narrow(operands)
+        barely_moved = [v * (1 + self.epsilon**2) if v.dtype in EPSILON else v for v in twin.narrow(values)]
+        outputs = self.outputs(values), twin.outputs(values), twin.outputs(barely_moved)
+        triples = [triple for triple in zip(*outputs, strict=True) if triple[0].dtype in EPSILON]
+        same = all((b - a).norm() <= MARGIN * self.epsilon * b.norm() for a, b, _ in triples)
+        return same and any(
+            not (torch.equal(a.to(b.dtype), b) or torch.equal(b, c) or _fits_16_bits(c)) for a, b, c in triples
+        )
+
+    def _rounding_inside(self, operands: Sequence[Tensor]) -> float:
+        return rounding_inside(self.outputs, self.narrow(operands))
 
     def narrow(self, values: Sequence[Tensor]) -> list[Tensor]:
         """Copies in the kernel's own dtypes, which it may overwrite."""

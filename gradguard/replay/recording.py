@@ -39,6 +39,8 @@ class KernelCall:
     """The storages whose address it takes, and those whose dtype it asks for."""
     made: set[torch.dtype] = field(default_factory=set)
     takes_float32: bool | None = None
+    inner_epsilon: float | None = None
+    """Of the rounding that it hides when it works in float32."""
     is_noisy: bool = False
     """A lean replay has found that rounding swamps a difference of its outputs."""
     branches: int = 0
@@ -56,6 +58,14 @@ class KernelCall:
     def epsilon(self) -> float:
         """Under autocast it may work in a coarser dtype than that of its arguments."""
         return max((EPSILON[dtype] for dtype in (*self.dtypes, *self.made) if dtype in EPSILON), default=0.0)
+
+
+@dataclass
+class KernelFacts:
+    """What launches have shown, by each kernel's name, dtypes, shapes and settings. It is shared between checks."""
+
+    take_float32: set[Hashable] = field(default_factory=set)
+    inner_epsilon: dict[Hashable, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -122,8 +132,7 @@ class Recording:
     communicates: bool = False
     kernels: list[KernelCall] = field(default_factory=list)
     hooks: dict[Site, Habits] = field(default_factory=dict)
-    take_float32: set[Hashable] = field(default_factory=set)
-    """The kinds of kernel call that have been found to."""
+    kernel_facts: KernelFacts = field(default_factory=KernelFacts)
     kernel_branches: int = 0
     """The most branches that one kernel takes."""
     missed_function: bool = False

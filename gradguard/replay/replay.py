@@ -110,7 +110,7 @@ class Replay:
             self.record(Plan(backward=True, fold=discard, modules_are_blocks=self.is_sharded))
 
     def _record(self, plan: Plan) -> Outcome:
-        recording = Recording(has_backward=plan.backward, lean=plan.lean, take_float32=self.recording.take_float32)
+        recording = Recording(has_backward=plan.backward, lean=plan.lean, kernel_facts=self.recording.kernel_facts)
         outcome = self._attempt(plan, recording, Cursor(Tape(), recording=True), execute_watched)
         if self._aliases is None and self.peers.any(recording.missed_function or bool(recording.names_near_extensions)):
             self._aliases = bindings_in(self.step.start.reach.objects.values(), recording.names_near_extensions)

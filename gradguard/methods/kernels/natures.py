@@ -18,12 +18,14 @@ from gradguard.methods.directions import Noise
 from gradguard.methods.graph import is_dense
 from gradguard.methods.kernels.trial import Trial, norm
 from gradguard.methods.leniency import Nature
+from gradguard.replay import formats
 from gradguard.replay.blocks import keeping_everything
 from gradguard.replay.context import current
 from gradguard.replay.launcher import Launcher, backward_through
 from gradguard.replay.plan import KernelWatch, Plan, Run
 from gradguard.replay.recording import KernelCall
 from gradguard.replay.replay import Replay
+from gradguard.replay.traits import traits_of
 from gradguard.report import Site
 from gradguard.tensors import EPSILON, is_coarse, tensors_in
 
@@ -94,7 +96,7 @@ class _Finder(KernelWatch):
 
 
 class _Dtypes(_torch.DispatchMode):
-    """A cast to 16 bits is a staircase too, and no more than rounding."""
+    """A cast to 16 bits, or a product in TF32, is a staircase too, and no more than rounding."""
 
     def __init__(self, epsilon: float) -> None:
         super().__init__()
@@ -102,7 +104,8 @@ class _Dtypes(_torch.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.coarsest = max([self.coarsest, *(EPSILON.get(out.dtype, 0.0) for out in tensors_in(result))])
+        made = (formats.format_of(traits_of(func).name, out) for out in tensors_in(result) if out.dtype in EPSILON)
+        self.coarsest = max([self.coarsest, *map(formats.epsilon, made)])
         return result
 
 

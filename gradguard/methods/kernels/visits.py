@@ -130,7 +130,7 @@ class _Visitor(KernelWatch):
             if is_coarse(launcher.epsilon) and finest is not launcher:
                 yield "dtype", IN_16_BITS, self._twin(trial)
             if is_coarse(finest.epsilon):
-                yield "rule", IN_16_BITS, self._rule(trial)
+                yield "rule", IN_16_BITS, self._rule(trial if finest is launcher else trial.through(finest))
             elif launcher.kernel.is_noisy:
                 yield "rule", FINE, self._rule(trial.through(finest))
         except Exception as error:
