@@ -213,10 +213,11 @@ def test_compare_with_dropout_other_shapes_and_nan():
     assert compare(lambda x: x * np.nan, torch.sin, rand(3)).verdict == "fail"
 
 
-def test_jacobians_are_outputs_by_inputs():
+def test_jacobians_are_outputs_by_inputs(recwarn):
     weight, x = torch.randn(6, 4), torch.randn(2, 3)
     expected = torch.autograd.functional.jacobian(fn := lambda x: (x.flatten() @ weight).tanh(), x).reshape(4, 6)
     torch.testing.assert_close(jacobian(fn, x), expected)
+    assert not recwarn
     torch.testing.assert_close(numerical_jacobian(fn, x), expected)
     torch.testing.assert_close(jacobian(lambda x: Scale.apply(x, x.sum().item() * 0 + 2), x), 2 * torch.eye(6))
 

@@ -41,7 +41,7 @@ def jacobian(fn: Callable[[Tensor], Any], x: Tensor) -> Tensor:
 
     def row(cotangent: Tensor) -> Tensor:
         (gradient,) = torch.autograd.grad(out, leaf, cotangent, retain_graph=True, materialize_grads=True)
-        return gradient.to_dense().reshape(-1)
+        return (gradient if gradient.layout == torch.strided else gradient.to_dense()).reshape(-1)
 
     return _over_basis(row, out.new_ones(len(out)), x.numel(), "jacobian")
 
