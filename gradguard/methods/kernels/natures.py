@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.constants import AGREEMENT, COARSE_TARGET, DIRECTIONS, DRIFT, MARGIN, TARGET
-from gradguard.errors import is_out_of_memory
+from gradguard.errors import Abort, is_out_of_memory
 from gradguard.methods.directions import Noise
 from gradguard.methods.graph import is_dense
 from gradguard.methods.kernels.trial import Trial, norm
@@ -24,7 +24,7 @@ from gradguard.replay.context import current
 from gradguard.replay.launcher import Launcher, backward_through
 from gradguard.replay.plan import KernelWatch, Plan, Run
 from gradguard.replay.recording import KernelCall
-from gradguard.replay.replay import Replay
+from gradguard.replay.replay import Replay, ReplayError
 from gradguard.replay.traits import traits_of
 from gradguard.report import Site
 from gradguard.tensors import EPSILON, is_coarse, tensors_in
@@ -37,19 +37,29 @@ def learn_natures(replay: Replay, known: dict[Site, Nature], *, only_opaque: boo
         is_new = kernel.site is not None and kernel.site not in known and not kernel.habits.iterates
         return is_new and (kernel.opaque or not only_opaque)
 
-    if replay.peers.any(any(map(is_unknown, replay.recording.kernels))):
-        finder = _Finder(is_unknown, Noise(replay.next_seed()))
-        replay.run(Plan(watch=finder))
+    unknown = {kernel.site for kernel in replay.recording.kernels if is_unknown(kernel)}
+    if replay.peers.any(bool(unknown)):
+        finder = _Finder(is_unknown, Noise(replay.next_seed()), len(unknown) if replay.peers.size == 1 else inf)
+        try:
+            replay.run(Plan(watch=finder))
+        except ReplayError:
+            if not finder.is_done:
+                raise
         known.update(replay.peers.union(finder.found.items()))
 
 
 class _Finder(KernelWatch):
-    def __init__(self, is_unknown: Callable[[KernelCall], bool], noise: Noise) -> None:
-        self._is_unknown, self._noise, self._sloped = is_unknown, noise, set[Any]()
+    def __init__(self, is_unknown: Callable[[KernelCall], bool], noise: Noise, enough: float) -> None:
+        """It ends the replay once it has found ``enough`` sites."""
+        self._is_unknown, self._noise, self._enough, self._sloped = is_unknown, noise, enough, set[Any]()
         self.found: dict[Site, Nature] = {}
 
+    @property
+    def is_done(self) -> bool:
+        return len(self.found) >= self._enough
+
     def forward(self, kernel: KernelCall, run: Run, arguments: Any) -> Any:
-        if kernel.site is not None and kernel.opaque and kernel.function in self._sloped:
+        if kernel.site is not None and kernel.opaque and kernel.function in self._sloped and self._is_unknown(kernel):
             self.found.setdefault(kernel.site, Nature.SMOOTH)  # each layer's launch would tell the same
         if (
             kernel.site is not None
@@ -66,6 +76,8 @@ class _Finder(KernelWatch):
                 answer = Nature.SMOOTH
             self.found.update({} if answer is None else {kernel.site: answer})
             self._sloped.update([kernel.function] * (answer is Nature.SMOOTH))
+        if self.is_done:
+            raise Abort("seen enough")
         return run(*arguments[0], **arguments[1])
 
     def _try(self, launcher: Launcher, arguments: Any) -> Nature | None:
@@ -75,8 +87,9 @@ class _Finder(KernelWatch):
         with dtypes:
             leaves, _, outputs = launcher.traced(trial.operands, keeping_everything())
         cotangents = [trial.pattern(out) if out.requires_grad else None for out in outputs]
+        here = _joined(outputs, cotangents)  # before a backward can overwrite them
         gradients = trial.gradients(backward_through(leaves, outputs, cotangents))
-        ways = [_Way(trial, i, g, cotangents, dtypes.coarsest) for i, g in gradients.items() if g.any()]
+        ways = [_Way(trial, i, g, cotangents, here, dtypes.coarsest) for i, g in gradients.items() if g.any()]
         if not any(way.steepness for way in ways):
             return None
         if rises := [way.rise for way in ways if way.is_flat()]:
@@ -113,9 +126,9 @@ class _Way:
     """A move of one operand with the signs of its gradient."""
 
     def __init__(
-        self, trial: Trial, index: int, gradient: Tensor, cotangents: list[Tensor | None], epsilon: float
+        self, trial: Trial, index: int, gradient: Tensor, cotangents: list[Tensor | None], here: Tensor, epsilon: float
     ) -> None:
-        self._trial, self._index, self._cotangents = trial, index, cotangents
+        self._trial, self._index, self._cotangents, self._here = trial, index, cotangents, here
         self._origin = _fine(trial.operands[index])
         size = float(norm(self._origin.nan_to_num(0, 0, 0))) / self._origin.numel() ** 0.5 or 1.0
         self._signs, self._epsilon = size * gradient.sign(), epsilon
@@ -133,7 +146,7 @@ class _Way:
                 break
         # A short step has to stand clear of the rounding of both the operand and the outputs.
         self._step = MARGIN * (epsilon if is_coarse(epsilon) else MARGIN * EPSILON[torch.float32])
-        self._step *= max(1.0, float(norm(self._at(self._origin))) / (self.steepness or inf))
+        self._step *= max(1.0, float(norm(here)) / (self.steepness or inf))
 
     def is_flat(self) -> bool:
         return bool(self.steepness) and all(slope < COARSE_TARGET / 2 * self.steepness for slope in self._slopes())
@@ -150,7 +163,8 @@ class _Way:
     def _slope(self, point: Tensor, scale: float) -> float:
         """Only outputs count that change twice as much over twice the step. The others have jumped."""
         step, move = self._step * scale, self._signs * _sets_no_scale(point)
-        here, near, far = (self._at(point + times * step * move) for times in (0, 1, 2))
+        here = self._here if point is self._origin else self._at(point)
+        near, far = (self._at(point + times * step * move) for times in (1, 2))
         change = near - here
         is_smooth = (far - near - change).abs() <= change.abs() / 2
         has_jumped = ~is_smooth & ((far - here).abs() > MARGIN * self._epsilon * here.abs())
@@ -160,8 +174,12 @@ class _Way:
 
     def _at(self, values: Tensor) -> Tensor:
         operands = [values if i == self._index else operand for i, operand in enumerate(self._trial.operands)]
-        pairs = zip(self._trial.launcher.outputs(operands), self._cotangents, strict=True)
-        return torch.cat([_fine(out).nan_to_num(0, 0, 0).flatten() for out, weight in pairs if weight is not None])
+        return _joined(self._trial.launcher.outputs(operands), self._cotangents)
+
+
+def _joined(outputs: list[Tensor], cotangents: list[Tensor | None]) -> Tensor:
+    pairs = zip(outputs, cotangents, strict=True)
+    return torch.cat([_fine(out.detach()).nan_to_num(0, 0, 0).flatten() for out, weight in pairs if weight is not None])
 
 
 def _fine(tensor: Tensor) -> Tensor:
