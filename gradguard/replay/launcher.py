@@ -99,7 +99,8 @@ class Launcher:
         """It has to give the same outputs, and keep the further digits of its inputs and outputs."""
         twin, values = self.in_float32(), self.narrow(operands)
         barely_moved = [v * (1 + self.epsilon**2) if v.dtype in EPSILON else v for v in twin.narrow(values)]
-        outputs = self.outputs(values), twin.outputs(values), twin.outputs(barely_moved)
+        wide = twin.outputs(values)  # first, so that a refusal costs no launch
+        outputs = self.outputs(values), wide, twin.outputs(barely_moved)
         triples = [triple for triple in zip(*outputs, strict=True) if triple[0].dtype in EPSILON]
         same = all((b - a).norm() <= MARGIN * self.epsilon * b.norm() for a, b, _ in triples)
         return same and any(
