@@ -188,6 +188,10 @@ def is_compile_wrapper(frame: FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename.endswith("eval_frame.py")
 
 
+def is_module_call(frame: FrameType) -> bool:
+    return frame.f_code is nn.Module._call_impl.__code__
+
+
 def compiled_from(module: nn.Module) -> nn.Module | None:
     """The module inside, if this is what ``torch.compile`` has made of one."""
     return module._modules.get("_orig_mod")

@@ -8,10 +8,19 @@ NOISE_AROUND_A_ZERO = [2135, 2427, 100027]
 ROUNDING_INSIDE_A_KERNEL = [201280, 201781, 401060]
 DRAWS_THAT_FOLLOW_A_LAYOUT = [201242]
 LOST_IN_16_BITS = [200003, 200667]
+A_HELPER_USED_OFTEN = [600109]
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(40), *NOISE_AROUND_A_ZERO, *ROUNDING_INSIDE_A_KERNEL, *DRAWS_THAT_FOLLOW_A_LAYOUT, *LOST_IN_16_BITS]
+    "seed",
+    [
+        *range(40),
+        *NOISE_AROUND_A_ZERO,
+        *ROUNDING_INSIDE_A_KERNEL,
+        *DRAWS_THAT_FOLLOW_A_LAYOUT,
+        *LOST_IN_16_BITS,
+        *A_HELPER_USED_OFTEN,
+    ],
 )
 def test_a_random_model_is_left_alone_and_its_faulty_twin_does_not_pass(seed):
     result = trial(seed)

@@ -166,7 +166,16 @@ def scan(x):
     return torch.cat(states, 1)
 
 
+def half(x):
+    return x / 2
+
+
+def long_formula(x):
+    return half(half(x) + half(x)) + half(half(x) + half(x)) + half(x) - half(x)
+
+
 CLOSED_FORMS = {
+    "a long formula": lambda: through(long_formula, 1.02),
     "dropout": lambda: Apply(lambda x: Dropping.apply(x, 1.02)),
     "a mask that is drawn again": lambda: Apply(lambda x: Dropping.apply(x, 0)),
     "a scan": lambda: Apply(with_backward(lambda grad, x: 1.02 * grad @ scan(torch.eye(32)).T, scan).apply),

@@ -27,7 +27,7 @@ TORCH = """
     _inductor.cudagraph_trees.get_manager _inductor.cudagraph_trees.CUDAGraphTreeManager._run
     _inductor.cudagraph_trees.GenerationTracker.generation
     distributed.fsdp.FSDPModule._get_fsdp_state distributed.utils._apply_to_tensors
-    nn.modules._functions.SyncBatchNorm Tensor._base
+    nn.modules._functions.SyncBatchNorm Tensor._base nn.Module._call_impl
 """
 
 

@@ -23,7 +23,7 @@ from gradguard.replay.plan import Run
 from gradguard.replay.promotion import FROM_NUMBERS, NEEDS_GRAD, Promotion
 from gradguard.replay.shards import GatherShards
 from gradguard.replay.shortcuts import directly, learning
-from gradguard.replay.sites import definition
+from gradguard.replay.sites import definition, route_here
 from gradguard.replay.standins import OwnFunction, name_of, source_of
 from gradguard.report import Site
 from gradguard.tensors import EPSILON, map_tensors, storage_address, tensors_in
@@ -148,7 +148,7 @@ class CallMode(TorchFunctionMode):
         if context.native.recording:
             context.recording.outline.add(call := hash((getattr(func, "__name__", ""), _calling_line())))
             for habits in context.habits():
-                habits.calls[call] += 1
+                habits.calls[call, route_here()] += 1
             context.note(opaque=func in _RAW_MEMORY and func is not Tensor.tolist)
             for kernel in context.running_kernels() if func in _ADDRESSES else ():
                 kernel.opaque = True

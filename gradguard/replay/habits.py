@@ -9,8 +9,8 @@ from gradguard.constants import SEARCH
 
 @dataclass
 class Habits:
-    calls: Counter[Hashable] = field(default_factory=Counter)
-    """Of each function from each line."""
+    calls: Counter[tuple[Hashable, Hashable]] = field(default_factory=Counter)
+    """Of each function from each line, by the route that led there."""
     tests: int = 0
     """Single floats that were compared or read, as a test of convergence does."""
     slices: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
@@ -23,9 +23,15 @@ class Habits:
 
     @property
     def iterates(self) -> bool:
-        """A loop over chunks or time steps is no iteration: it takes a new slice of its input each time."""
+        """A loop takes one route again and again, unlike a long formula that uses a helper in many places.
+
+        One over chunks or time steps is no iteration: it takes a new slice of its input each time.
+        """
+        repeats = Counter[Hashable]()
+        for (call, _), count in self.calls.items():
+            repeats[call] += count if count > 1 else 0
         walks = any(2 * len(offsets) >= SEARCH for offsets in self.slices.values())
-        return max(self.calls.values(), default=0) >= SEARCH and (2 * self.tests >= SEARCH or not walks)
+        return max(repeats.values(), default=0) >= SEARCH and (2 * self.tests >= SEARCH or not walks)
 
     @property
     def draws(self) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -41,6 +41,21 @@ def is_built_in(site: Site) -> bool:
 @lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
     return not (filename.startswith((_TORCH, _OURS, *_STANDARD)) or any(part in filename for part in _LIGHTNING))
+
+
+def route_here() -> Hashable:
+    """The instructions that have led to the running call, since the guard last handed over.
+
+    All routes through a module count as one, since a solver's stages evaluate a network from several lines.
+    """
+    frame: FrameType | None = _torch.caller()
+    route: list[tuple[CodeType, int]] = []
+    while frame is not None and not ((is_ours := frame.f_code.co_filename.startswith(_OURS)) and route):
+        if _torch.is_module_call(frame):
+            return None
+        route += [] if is_ours else [(frame.f_code, frame.f_lasti)]
+        frame = frame.f_back
+    return hash(tuple(route))
 
 
 def definition(function: Any) -> str:
