@@ -18,7 +18,13 @@ def on_a_grid(x, scale):
     return (x / scale).round() * scale
 
 
+def first_without_a_gradient():
+    spike = through(torch.sign).function
+    return Apply(lambda x: sum(spike(values) for values in (x.new_ones(1), x)))
+
+
 STAIRCASES = {
+    "first without a gradient": first_without_a_gradient,
     "sign": lambda: through(torch.sign),
     "a scale for each row": lambda: through(lambda x: on_a_grid(x, x.abs().amax(-1, keepdim=True) / 127)),
     "a mean scale": lambda: through(lambda x: on_a_grid(x, x.abs().mean()).clamp(-1, 1)),

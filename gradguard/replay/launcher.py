@@ -78,7 +78,7 @@ class Launcher:
         if kernel.is_users and finest.epsilon == EPSILON[torch.float32]:
             if kernel.inner_epsilon is None:
                 if alike not in known.inner_epsilon:
-                    known.inner_epsilon[alike] = finest._try(finest._rounding_inside, operands)
+                    known.inner_epsilon[alike] = self._try(finest.rounding_inside, operands)
                 kernel.inner_epsilon = known.inner_epsilon[alike]
             if kernel.inner_epsilon:
                 finest = copy(finest)
@@ -107,7 +107,7 @@ class Launcher:
             not (torch.equal(a.to(b.dtype), b) or torch.equal(b, c) or _fits_16_bits(c)) for a, b, c in triples
         )
 
-    def _rounding_inside(self, operands: Sequence[Tensor]) -> float:
+    def rounding_inside(self, operands: Sequence[Tensor]) -> float:
         return rounding_inside(self.outputs, self.narrow(operands))
 
     def narrow(self, values: Sequence[Tensor]) -> list[Tensor]:

@@ -87,6 +87,8 @@ class _Finder(KernelWatch):
         with dtypes:
             leaves, _, outputs = launcher.traced(trial.operands, keeping_everything())
         cotangents = [trial.pattern(out) if out.requires_grad else None for out in outputs]
+        if not any(out.requires_grad for out in outputs):
+            return None
         here = _joined(outputs, cotangents)  # before a backward can overwrite them
         gradients = trial.gradients(backward_through(leaves, outputs, cotangents))
         ways = [_Way(trial, i, g, cotangents, here, dtypes.coarsest) for i, g in gradients.items() if g.any()]
