@@ -1,5 +1,6 @@
 """Every private PyTorch name that gradguard depends on. ``tests/test_private_names.py`` fails when one moves."""
 
+import ctypes
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -211,13 +212,19 @@ def caller() -> FrameType:
 def marking_thread(purpose: str) -> Iterator[Callable[[], bool]]:
     """Yields a test for this thread, and for autograd's own threads while they run a backward pass of this one's."""
     key = f"gradguard {purpose}"
-    torch._C._stash_obj_in_tls(key, True)
+    _stash(key, flag=True)
     try:
         yield lambda: torch._C._is_key_in_tls(key) and torch._C._get_obj_in_tls(key)
     finally:
-        torch._C._stash_obj_in_tls(key, False)
+        _stash(key, flag=False)
         if hasattr(torch._C, "_remove_obj_from_tls"):  # PyTorch 2.8 cannot
             torch._C._remove_obj_from_tls(key)
+
+
+def _stash(key: str, *, flag: bool) -> None:
+    """PyTorch 2.8 later drops a reference that it never took. One too many does a boolean no harm."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(flag))
+    torch._C._stash_obj_in_tls(key, flag)
 
 
 @contextmanager

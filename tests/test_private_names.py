@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -114,3 +115,12 @@ def test_private_names_stay_in_their_two_modules():
             assert not private or node.attr in ours or ast.unparse(node.value) in ("self", "twin"), (
                 f"{path}:{node.lineno} uses {node.attr}"
             )
+
+
+def test_marking_a_thread_takes_no_reference_from_true_or_false():
+    """Python would abort some thousand replays into a run."""
+    before = sys.getrefcount(True), sys.getrefcount(False)
+    for _ in range(100):
+        with _torch.marking_thread("test") as is_marked:
+            assert is_marked()
+    assert sys.getrefcount(True) > before[0] - 50 and sys.getrefcount(False) > before[1] - 50
