@@ -251,7 +251,7 @@ def _set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
 @contextmanager
 def intercepting_functions(
     handler: Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any],
-    aliases: Sequence[tuple[dict[Any, Any], Any]] = (),
+    aliases: Sequence[tuple[Any, Any]] = (),
 ) -> Iterator[None]:
     """Send this thread's ``Function.apply`` calls to ``handler(cls, apply, args, kwargs)``.
 
