@@ -3,13 +3,16 @@ OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 PINNED := -c constraints.txt
 
-.PHONY: demo test test-ranks test-devices test-hosts test-kernels lint fuzz bench operators libraries wrong-gradients versions install-check screenshot
+.PHONY: demo test test-slow test-ranks test-devices test-hosts test-kernels lint fuzz bench operators libraries wrong-gradients versions install-check screenshot
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
 
 test: .venv/.test
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m 'not slow'
+
+test-slow: .venv/.test
+	$(BIN)/pytest -q -n 2 -m slow
 
 test-ranks: .venv/.test
 	$(BIN)/pytest -q tests/ranks

@@ -71,6 +71,7 @@ fit(Net(1.5), GradGuard(alerts=[lambda report: Webhook(sys.argv[1])(report)], on
 
 
 @pytest.mark.parametrize("on_failure", ["raise", "warn"])
+@pytest.mark.slow
 def test_a_webhook_that_is_told_to_wait_outlasts_the_run(on_failure):
     with server((429, {"Retry-After": "3"}), (200, {})) as (url, bodies):
         environment = {**os.environ, "PYTHONPATH": str(ROOT), "no_proxy": "127.0.0.1"}

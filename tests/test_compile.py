@@ -44,6 +44,7 @@ def test_a_check_neither_recompiles_nor_leaves_the_code_eager():
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.slow
 def test_inductor_with_and_without_its_own_dropout_masks(dropout):
     sound = sound_and_caught(lambda factor: compiled(Block(factor, dropout=dropout)), module="middle.fault")
     assert sound.reports[0].smallest_fault <= 0.01
@@ -55,6 +56,7 @@ def test_inductor_with_and_without_its_own_dropout_masks(dropout):
         assert "The eager backward is right, and the compiled one is wrong" in str(report)
 
 
+@pytest.mark.slow
 def test_compiled_dropout_under_bf16():
     sound_and_caught(
         lambda factor: compiled(Block(factor, only_compiled=True, dropout=0.3)),

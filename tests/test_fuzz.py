@@ -11,6 +11,7 @@ LOST_IN_16_BITS = [200003, 200667]
 A_HELPER_USED_OFTEN = [600109]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed",
     [
