@@ -7,6 +7,7 @@ from tests.helpers import ROOT
 BASE = [
     "constants",
     "_torch",
+    "_patches",
     "message",
     "report",
     "errors",

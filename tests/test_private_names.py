@@ -1,4 +1,4 @@
-"""The private names in ``_torch.py`` and ``_lightning.py``. A failure here says which one a new release has moved."""
+"""The private names in ``_torch.py``, ``_patches.py`` and ``_lightning.py``. A failure says which one has moved."""
 
 import ast
 import functools
@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from gradguard import _torch
+from gradguard import _patches, _torch
 from gradguard.hosts.lightning import _lightning
 from tests.helpers import ROOT, Net, Scale, fit
 
@@ -53,14 +53,14 @@ def test_operators_describe_themselves():
 
 def test_a_function_bound_before_the_patch_is_intercepted():
     scope = {"bound": Scale.apply}
-    with _torch.intercepting_functions(lambda cls, apply, args, kwargs: cls, [(scope, "bound")]):
+    with _patches.intercepting_functions(lambda cls, apply, args, kwargs: cls, [(scope, "bound")]):
         assert scope["bound"](torch.ones(1), 1.0) is Scale.apply(torch.ones(1), 1.0) is Scale
     assert scope["bound"](torch.ones(1), 1.0) == Scale.apply(torch.ones(1), 1.0) == 1
 
 
 def test_a_checkpoint_can_be_turned_into_a_plain_call():
     calls = []
-    with _torch.intercepting_checkpoints(lambda function, args, kwargs: nullcontext()):
+    with _patches.intercepting_checkpoints(lambda function, args, kwargs: nullcontext()):
         x = torch.ones(1, requires_grad=True)
         torch.utils.checkpoint.checkpoint(lambda x: calls.append(1) or x.sin(), x, use_reentrant=False).backward()
     assert calls == [1]
@@ -86,7 +86,7 @@ def test_inductor_runs_a_graphs_kernels_directly_and_is_left_as_it_was(monkeypat
     monkeypatch.setattr(trees, "get_manager", lambda *args: manager)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     before = dict(vars(manager)), manager.get_curr_generation()
-    with _torch.outside_cuda_graphs():
+    with _patches.outside_cuda_graphs():
         trees.GenerationTracker.generation += 1
         assert manager.run([1, 2], 0) == 3
     assert (vars(manager), manager.get_curr_generation()) == before
@@ -100,10 +100,11 @@ def test_lightning_still_has_what_we_read():
     assert module._param_requires_grad_state == {}
 
 
-def test_private_names_stay_in_their_two_modules():
+def test_private_names_stay_in_their_modules():
     ours = {"_workings", "_with_note", "_focus_on", "_end", "_torch", "_lightning", "_fields", "_getframe"}
     for path in set((ROOT / "gradguard").rglob("*.py")) - {
         ROOT / "gradguard/_torch.py",
+        ROOT / "gradguard/_patches.py",
         ROOT / "gradguard/hosts/lightning/_lightning.py",
     }:
         for node in ast.walk(ast.parse(path.read_text())):
@@ -121,6 +122,6 @@ def test_marking_a_thread_takes_no_reference_from_true_or_false():
     """Python would abort some thousand replays into a run."""
     before = sys.getrefcount(True), sys.getrefcount(False)
     for _ in range(100):
-        with _torch.marking_thread("test") as is_marked:
+        with _patches.marking_thread("test") as is_marked:
             assert is_marked()
     assert sys.getrefcount(True) > before[0] - 50 and sys.getrefcount(False) > before[1] - 50

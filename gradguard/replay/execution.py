@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradguard import _torch
+from gradguard import _patches, _torch
 from gradguard.replay.attention.routing import intercepting_inner_attention
 from gradguard.replay.calls import CallMode
 from gradguard.replay.context import Context
@@ -44,8 +44,8 @@ def execute_watched(context: Context) -> Tensor:
         stack.enter_context(torch.set_grad_enabled(plan.grad))
         if plan.grad and not (plan.backward or plan.keep_graph):
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_kept))
-        stack.enter_context(_torch.intercepting_functions(calls.function, context.aliases))
-        stack.enter_context(_torch.intercepting_checkpoints(calls.checkpoint))
+        stack.enter_context(_patches.intercepting_functions(calls.function, context.aliases))
+        stack.enter_context(_patches.intercepting_checkpoints(calls.checkpoint))
         stack.enter_context(intercepting_bindings(calls.extension, context.aliases))
         if context.blocks is not None:
             root = context.locator.modules[""] if plan.modules_are_blocks else None
@@ -86,7 +86,7 @@ def execute_compiled(context: Context) -> Tensor:
     for tensor in context.recording.written:
         context.journal.before_write(tensor)
     stance = nullcontext() if context.step.may_compile else torch.compiler.set_stance("eager_on_recompile")
-    with stance, torch.enable_grad(), _torch.outside_cuda_graphs():
+    with stance, torch.enable_grad(), _patches.outside_cuda_graphs():
         with context.step.precision():
             loss = context.step.run(context.see)
         if context.plan.backward and loss.requires_grad:

@@ -8,7 +8,7 @@ from functools import partial
 from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any
 
-from gradguard import _torch
+from gradguard import _patches
 from gradguard.tensors import tensors_in
 
 Binding = tuple[Any, Any]
@@ -58,7 +58,7 @@ def bindings_in(containers: Iterable[Any], names: Collection[str]) -> list[Bindi
     functions = (value for value in (*scopes, *(value for _, _, value in items)) if type(value) is FunctionType)
     variables = {id(cell): _Variable(cell) for function in functions for cell in function.__closure__ or ()}
     items += [(variable, None, variable.get(None)) for variable in variables.values()]
-    found = ((scope, key) for scope, key, v in items if _torch.is_bound_apply(v) or (is_binding(v) and key in names))
+    found = ((scope, key) for scope, key, v in items if _patches.is_bound_apply(v) or (is_binding(v) and key in names))
     return list({(id(scope), key): (scope, key) for scope, key in found}.values())
 
 
@@ -70,7 +70,7 @@ def intercepting_bindings(handler: Callable[..., Any], bindings: Iterable[Bindin
         return handler(function, args, kwargs) if is_ours() else function(*args, **kwargs)
 
     bound = [(scope, key, scope[key]) for scope, key in bindings if is_binding(scope.get(key))]
-    with _torch.marking_thread("bindings") as is_ours:
+    with _patches.marking_thread("bindings") as is_ours:
         try:
             for scope, key, function in bound:
                 scope[key] = partial(call, function)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradguard import _torch
+from gradguard import _patches, _torch
 from gradguard.constants import FAINT, HUGE
 from gradguard.methods.directions import pattern
 from gradguard.replay.context import current
@@ -59,7 +59,7 @@ class FunctionStep:
             return standin.clone() if tensor.requires_grad and _fills_its_memory(tensor) else standin
 
         fn = current().see(self._fn)
-        return (fn.__self__.apply if _torch.is_bound_apply(fn) else fn)(*map_tensors(lend, self.inputs))
+        return (fn.__self__.apply if _patches.is_bound_apply(fn) else fn)(*map_tensors(lend, self.inputs))
 
     def supplied_loss(self, loss: Callable[..., Any], targets: Any) -> Tensor:
         return require_scalar_loss("loss", loss(self.call()) if targets is None else loss(self.call(), targets))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gradguard import _torch
+from gradguard import _patches, _torch
 from gradguard.constants import AGREEMENT, HUGE
 from gradguard.replay.attention.launch import Launch
 from gradguard.replay.attention.spelt import Attention, Spelt
@@ -56,7 +56,7 @@ def intercepting_inner_attention(context: Context) -> Iterator[None]:
         inner = is_ours() and not (_torch.bypassed_function_modes() or context.in_native_kernel)
         return attend(context, previous, *args, **kwargs) if inner else previous(*args, **kwargs)
 
-    with _torch.marking_thread("attention") as is_ours:
+    with _patches.marking_thread("attention") as is_ours:
         F.scaled_dot_product_attention = attention
         try:
             yield

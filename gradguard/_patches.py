@@ -1,0 +1,121 @@
+"""Changes to PyTorch's private state that last for one replay, and are then undone."""
+
+import ctypes
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from types import BuiltinMethodType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.autograd import function as _function
+
+
+@contextmanager
+def marking_thread(purpose: str) -> Iterator[Callable[[], bool]]:
+    """Yields a test for this thread, and for autograd's own threads while they run a backward pass of this one's."""
+    key = f"gradguard {purpose}"
+    _stash(key, flag=True)
+    try:
+        yield lambda: torch._C._is_key_in_tls(key) and torch._C._get_obj_in_tls(key)
+    finally:
+        _stash(key, flag=False)
+        if hasattr(torch._C, "_remove_obj_from_tls"):  # PyTorch 2.8 cannot
+            torch._C._remove_obj_from_tls(key)
+
+
+def _stash(key: str, *, flag: bool) -> None:
+    """PyTorch 2.8 later drops a reference that it never took. One too many does a boolean no harm."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(flag))
+    torch._C._stash_obj_in_tls(key, flag)
+
+
+@contextmanager
+def outside_cuda_graphs() -> Iterator[None]:
+    """Inductor runs its kernels one by one, as it does for a graph that it cannot capture, and starts no new step."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    managers = [trees.get_manager(i, False) for i in range(torch.cuda.device_count())] if trees else []
+    with ExitStack() as way_back:
+        for manager in filter(None, managers):
+            way_back.callback(setattr, trees.GenerationTracker, "generation", trees.GenerationTracker.generation)  # type: ignore[union-attr]
+            way_back.callback(_set_attributes, manager, dict(vars(manager)))
+            manager._run = partial(_run_uncaptured, manager)
+        yield
+
+
+def _run_uncaptured(manager: Any, inputs: list[Any], function: Any) -> Any:
+    return manager.ids_to_funcs[function].model(inputs)
+
+
+def _set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
+    owner.__dict__ = attributes
+
+
+@contextmanager
+def intercepting_functions(
+    handler: Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any],
+    aliases: Sequence[tuple[Any, Any]] = (),
+) -> Iterator[None]:
+    """Send this thread's ``Function.apply`` calls to ``handler(cls, apply, args, kwargs)``.
+
+    Up to PyTorch 2.13 the patch sits below ``Function``, where it also sees ``op = MyFunction.apply`` bound at import.
+    Later ``apply`` is native, and such ``aliases``, each a namespace and a key, have to be bound anew.
+    """
+    native = torch._C._FunctionBase.__dict__["apply"]
+    is_native = vars(torch.autograd.Function)["apply"] is native
+    base: Any = torch.autograd.Function if is_native else _function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        original = native.__get__(None, cls)
+        return handler(cls, original, args, kwargs) if is_ours() else original(*args, **kwargs)
+
+    bound = [(scope, key, scope[key]) for scope, key in aliases if is_bound_apply(scope.get(key))]
+    with marking_thread("functions") as is_ours:
+        base.apply = classmethod(apply)
+        try:
+            for scope, key, alias in bound:
+                scope[key] = alias.__self__.apply
+            yield
+        finally:
+            for scope, key, alias in bound:
+                scope[key] = alias
+            del base.apply
+            if is_native:
+                base.apply = native
+
+
+def is_bound_apply(value: Any) -> bool:
+    return (
+        type(value) is BuiltinMethodType
+        and isinstance(value.__self__, _function.FunctionMeta)
+        and value.__name__ == "apply"
+    )
+
+
+@contextmanager
+def intercepting_checkpoints(instead: Callable[..., AbstractContextManager[None] | None]) -> Iterator[None]:
+    """Make each non-reentrant checkpoint a plain call inside ``instead(function, args, kwargs)``, if that is any."""
+    module: Any = torch.utils.checkpoint
+    stem = "_checkpoint_without_reentrant_generator"
+    name = f"{stem}_impl" if hasattr(module, f"{stem}_impl") else stem
+    original = getattr(module, name)
+    signature = inspect.signature(original)
+
+    def around(context: AbstractContextManager[None]) -> Iterator[None]:
+        with context:
+            yield
+
+    def generator(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        context = instead(args[0], given.get("args", ()), given.get("kwargs", {})) if is_ours() else None
+        return original(*args, **kwargs) if context is None else around(context)
+
+    with marking_thread("checkpoints") as is_ours:
+        setattr(module, name, generator)
+        try:
+            yield
+        finally:
+            setattr(module, name, original)
