@@ -1,6 +1,8 @@
 """Leave a device's memory as a check found it."""
 
 import gc
+import math
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +13,30 @@ from torch import Tensor
 
 from gradguard.errors import Abort
 from gradguard.tensors import is_plain, overwrite
+
+
+class _OldGarbage:
+    """Python collects its old objects once enough have joined them, and each check wipes that tally.
+
+    Finished models would then stay for good, so the heap's growth stands in for it.
+    """
+
+    # Python waits for a quarter more containers. Blocks also count strings and numbers, so they grow more slowly.
+    GROWTH = 1.1
+
+    def __init__(self) -> None:
+        self._fewest_blocks = math.inf
+
+    def collect_if_due(self) -> None:
+        blocks = sys.getallocatedblocks()
+        if blocks > self.GROWTH * self._fewest_blocks:
+            gc.collect()
+            self._fewest_blocks = sys.getallocatedblocks()
+        else:
+            self._fewest_blocks = min(self._fewest_blocks, blocks)
+
+
+_old_garbage = _OldGarbage()
 
 
 @contextmanager
@@ -31,6 +57,8 @@ def giving_memory_back(devices: Iterable[torch.device]) -> Iterator[None]:
         gc.collect()
         if freezes:
             gc.unfreeze()
+            if was_enabled:
+                _old_garbage.collect_if_due()
         if not was_enabled:
             gc.disable()
         # A lasting tensor, such as an optimizer's state, would pin any large cached block that it was put into.
