@@ -5,8 +5,9 @@ import sys
 import weakref
 
 import pytest
+import torch.nn.functional as F
 
-from tests.helpers import Net, assert_passes, first_report, harmless
+from tests.helpers import Apply, Fault, Net, assert_passes, first_report, harmless
 
 
 @pytest.fixture
@@ -49,3 +50,35 @@ def test_a_collector_that_the_user_turned_off_frees_none_of_their_objects():
 def test_checks_on_a_steady_heap_do_not_walk_all_of_it(full_collections):
     assert_passes(harmless(Net, max_epochs=7), at_least=21)
     assert len(full_collections) <= 2  # one of Python's own, and one for what earlier tests left
+
+
+CALLS = {
+    "dropout": lambda x: F.dropout(x, 0.1),
+    "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0],
+    "function": Fault(),
+    "cut": lambda x: x - x.detach().amax().item() * 0,
+}
+OUTLIVED = []
+"""A global, so that no check puts it back."""
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("call", CALLS)
+def test_a_layers_locals_go_when_it_returns_and_wait_for_no_collection(call, precision):
+    def layer(x):
+        local = set()
+        return CALLS[call](x), weakref.ref(local)
+
+    def noting(x):
+        x, local = layer(x)
+        OUTLIVED.append(local() is not None)
+        return x
+
+    OUTLIVED.clear()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        assert first_report(Net(Apply(noting)), trainer={"precision": precision}).verdict == "pass"
+    finally:
+        gc.set_threshold(*thresholds)
+    assert len(OUTLIVED) > 2 and not any(OUTLIVED)

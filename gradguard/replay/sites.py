@@ -93,7 +93,8 @@ class Locator:
         """The frame that started the replay."""
 
     def frames(self) -> Iterator[FrameType]:
-        frame: FrameType | None = _torch.caller()
+        """Without the frame that asks: holding itself, it would pin every layer's locals until a collection."""
+        frame = _torch.caller().f_back
         frame = frame.f_back if frame else None
         while frame is not None and frame is not self.floor:
             yield frame
