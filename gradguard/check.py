@@ -43,6 +43,8 @@ class Terms:
     exhaustive: bool = False
     may_reduce: bool = False
     """The caller can check a part of the batch, if the report's trouble is ``SIZE``."""
+    insists: bool = False
+    """A miss would cost far more than the check, so an agreement stands only once every direction has been tried."""
     deadline: float = inf
     """On the clock of ``time.monotonic``."""
     ways_out: str = IN_TRAINING
@@ -74,7 +76,7 @@ def _check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints:
                 return _nonfinite_report(replay, bad, len(names))
             leniency = Leniency(terms.lists_surrogates and not terms.policy.cuts_fail, terms.in_training, hints.natures)
             inquiry = _open(Bench(replay, backprop, terms.allow, hints.rounding, leniency), terms, hints)
-            _pursue(inquiry)
+            _pursue(inquiry, insists=terms.insists)
             diagnosis = diagnose(inquiry)
             return report_on(inquiry.judgement, diagnosis, terms.ways_out)
     except (Exception, Abort) as error:
@@ -125,9 +127,9 @@ def _has_other_draws(bench: Bench) -> bool:
     )
 
 
-def _pursue(inquiry: Inquiry) -> None:
+def _pursue(inquiry: Inquiry, *, insists: bool) -> None:
     try:
-        for method, question in climb(inquiry):
+        for method, question in climb(inquiry, insists=insists):
             inquiry.take(_answers(method, inquiry.bench, question))
     except (Exception, Abort) as error:
         inquiry.take([obstacle_from(error)])

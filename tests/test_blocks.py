@@ -1,5 +1,8 @@
 """A 16-bit step is checked one block at a time, and a large one is diagnosed on a part of its batch."""
 
+from collections import Counter
+from dataclasses import replace
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -11,11 +14,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import gradguard
-from gradguard import _torch
+from gradguard import _torch, check
+from gradguard.constants import DIRECTIONS
+from gradguard.methods import joint
 from gradguard.methods.directions import WIDTH, Fold, Noise
 from gradguard.replay import footprint
 from gradguard.replay.replay import Replay
-from tests.helpers import Apply, Fault, Net, assert_names, assert_passes, batches, harmless
+from tests.helpers import Apply, Fault, Net, assert_names, assert_passes, batches, first_report, harmless
 
 BF16 = {"precision": "bf16-mixed"}
 ALIVE = {"storages": [], "most": 0}
@@ -162,6 +167,23 @@ def test_a_large_steps_fault_is_named_from_a_part_of_it(large, precision):
         run := harmless(lambda: build(1.02), data=lambda: batches(2, 64), precision=precision), "middle.1", None
     )
     assert all("of its 64 examples" in str(report) for report in run.reports)
+
+
+@pytest.mark.parametrize("lucky", range(1, DIRECTIONS))
+def test_directions_that_agree_by_luck_do_not_send_a_large_step_to_the_whole_batch(large, monkeypatch, lucky):
+    answers, asked = check._answers, Counter()
+
+    def with_luck(method, bench, question):
+        for found in answers(method, bench, question):
+            asked[bench, question] += 1
+            if bench.replay.step.spares_unsampled and method is joint.glance and asked[bench, question] <= lucky:
+                found = replace(found, gaps={name: replace(gap, size=0.0) for name, gap in found.gaps.items()})
+            yield found
+
+    monkeypatch.setattr(check, "_answers", with_luck)
+    report = first_report(Net(nn.Sequential(Branch(), Fault(1.05), Branch())), data=batches(1, 64), trainer=BF16)
+    assert [site.module for site in report.culprits] == ["middle.1"]
+    assert "of its 64 examples" in str(report)
 
 
 def test_a_fault_that_the_part_does_not_trigger_is_found_on_the_whole(large):

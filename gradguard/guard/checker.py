@@ -88,7 +88,7 @@ class Checker:
         arguments = smaller(real.arguments[0], whole, whole.times(share)), *real.arguments[1:]
         if isinstance(start := self.save_state(arguments), Start):
             reduced = replace(self._step(start, arguments, 0, Peers()), spares_unsampled=True)
-            if (report := check(reduced, names, terms, Hints(), seed)).verdict == "fail":
+            if (report := check(reduced, names, replace(terms, insists=True), Hints(), seed)).verdict == "fail":
                 return report._with_note(
                     f"The gradient of the whole batch was off. To spare memory, {whole.describe(whole.times(share))} "
                     f"and {len(names)} of {len(subject.gradients)} tensors confirmed that. More may be wrong."
