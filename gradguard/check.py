@@ -76,7 +76,7 @@ def _check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints:
                 return _nonfinite_report(replay, bad, len(names))
             leniency = Leniency(terms.lists_surrogates and not terms.policy.cuts_fail, terms.in_training, hints.natures)
             inquiry = _open(Bench(replay, backprop, terms.allow, hints.rounding, leniency), terms, hints)
-            _pursue(inquiry, insists=terms.insists)
+            _pursue(inquiry)
             diagnosis = diagnose(inquiry)
             return report_on(inquiry.judgement, diagnosis, terms.ways_out)
     except (Exception, Abort) as error:
@@ -103,7 +103,15 @@ def _open(bench: Bench, terms: Terms, hints: Hints) -> Inquiry:
     zero = frozenset(name for name, norm in bench.profile().norm.items() if not norm)
     references = (Reference(bench.widest, held=bench.silent_cuts), *rivals(bench))
     sample = Sample(tuple(bench.names), zero, frozenset(starving), references, bench.coarse, redraws)
-    return Inquiry(bench, sample, terms.policy, hints, exhaustive=terms.exhaustive, may_reduce=terms.may_reduce)
+    return Inquiry(
+        bench,
+        sample,
+        terms.policy,
+        hints,
+        exhaustive=terms.exhaustive,
+        may_reduce=terms.may_reduce,
+        insists=terms.insists,
+    )
 
 
 def _has_other_draws(bench: Bench) -> bool:
@@ -127,9 +135,9 @@ def _has_other_draws(bench: Bench) -> bool:
     )
 
 
-def _pursue(inquiry: Inquiry, *, insists: bool) -> None:
+def _pursue(inquiry: Inquiry) -> None:
     try:
-        for method, question in climb(inquiry, insists=insists):
+        for method, question in climb(inquiry):
             inquiry.take(_answers(method, inquiry.bench, question))
     except (Exception, Abort) as error:
         inquiry.take([obstacle_from(error)])

@@ -13,10 +13,19 @@ from gradguard.report import Site
 
 class Inquiry:
     def __init__(
-        self, bench: Bench, sample: Sample, policy: Policy, hints: Hints, *, exhaustive: bool, may_reduce: bool
+        self,
+        bench: Bench,
+        sample: Sample,
+        policy: Policy,
+        hints: Hints,
+        *,
+        exhaustive: bool,
+        may_reduce: bool,
+        insists: bool,
     ) -> None:
         self.must_reduce = may_reduce and sample.coarse and bench.footprint.is_large
         """What the lean references miss is first looked for on a part of the batch and a few tensors."""
+        self.insists = insists
         self.suspects: list[str] = []
         self.bench, self.sample, self.policy, self.hints, self.exhaustive = bench, sample, policy, hints, exhaustive
         self.found: list[Measurement | Obstacle] = []
@@ -89,6 +98,8 @@ class Inquiry:
 
     def is_promising(self, question: Question) -> bool:
         answers = self.answers(question)
+        if self.insists and any(finding.agrees for finding in answers):
+            return True  # it may be luck
         return any(finding.promising for finding in answers) and not any(f.is_sharp_at_zero for f in answers)
 
     @property

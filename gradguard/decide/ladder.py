@@ -97,17 +97,15 @@ LADDER: list[tuple[Callable[[Inquiry], Iterator[Reference]], list[Rung]]] = [
 ]
 
 
-def climb(inquiry: Inquiry, *, insists: bool) -> Iterator[tuple[Method, Question]]:
+def climb(inquiry: Inquiry) -> Iterator[tuple[Method, Question]]:
     """The caller hands each answer to ``inquiry`` before it takes the next question."""
     for choose, rungs in LADDER:
         for reference in choose(inquiry):
             for rung in rungs:
                 for question in rung.asks(inquiry, reference):
-                    for _ in range(DIRECTIONS if insists and rung.directions > 1 else rung.directions):
+                    for _ in range(DIRECTIONS if inquiry.insists and rung.directions > 1 else rung.directions):
                         answered = len(inquiry.found)
                         yield rung.method, question
                         fresh = inquiry.found[answered:]
-                        is_measured = fresh and isinstance(fresh[-1], Measurement)
-                        may_be_luck = insists and any(finding.agrees for finding in inquiry.answers(question))
-                        if not (is_measured and (may_be_luck or inquiry.is_promising(question))):
+                        if not (fresh and isinstance(fresh[-1], Measurement) and inquiry.is_promising(question)):
                             break
