@@ -19,6 +19,7 @@ from gradguard.replay.journal import Journal
 from gradguard.replay.propagation import differences
 from gradguard.replay.propagation.propagator import Propagator
 from gradguard.replay.replay import Replay
+from tests.fuzz.layers import Residual
 from tests.helpers import FIRST, Apply, Net, Scale, assert_passes, batches, fit, harmless
 
 STEP = 1e-8
@@ -290,6 +291,19 @@ def test_a_forward_that_rounds_coarsely_needs_no_audit(replays):
         assert guard.reports[0]
     assert not any(plan.backward for plans in replays for plan in plans)
     assert any(plan.propagated for plans in replays for plan in plans)
+
+
+def test_gradients_behind_tiny_layer_scales_seldom_need_a_backward_in_float64(replays):
+    def block():
+        branch = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+        return Residual(branch, torch.full((32,), 1e-7))
+
+    for seed in range(8):
+        torch.manual_seed(seed)
+        module = Net(nn.Sequential(*(block() for _ in range(8))))
+        fit(module, guard := GradGuard(), data=batches(1, seed=seed))
+        assert len(guard.reports[0].checked) == len(list(module.parameters()))
+    assert sum(any(plan.backward and plan.dtype == torch.float64 for plan in plans) for plans in replays) <= 2
 
 
 def test_a_bias_before_batch_norm_is_examined_once(replays):

@@ -49,7 +49,9 @@ def _change(reader: SlopeReader, profile: Profile, reaches: list[float]) -> floa
     if not reader.wide:
         return float(max(rounding / epsilon**0.5 / 2, cbrt(epsilon) / STEP_RATIO * typical))
     usual = min(epsilon**0.5 * typical, cbrt(epsilon) * min(reaches))  # the second keeps one side enough
-    within_reach = max(LONGEST_STEP * typical, CLEARANCE * rounding / _WIDE_RATIO) if typical else CLEARANCE * rounding
+    # Behind a faint gradient the steps grow long. Past this one, curvature adds more error than rounding loses.
+    longest = min(LONGEST_STEP * typical, cbrt(rounding * typical * typical / 2))
+    within_reach = max(longest, CLEARANCE * rounding / _WIDE_RATIO) if typical else CLEARANCE * rounding
     return float(min(max(usual, CLEARANCE * rounding), within_reach))
 
 
