@@ -13,7 +13,7 @@ from tests.opaque import FORMULAS, KINKED, around, lost_tail, too_large
 from tests.test_zoo import FLOAT32_ONLY, Lit
 from tests.zoo.healthy import HEALTHY
 
-TRIALS, ROWS, STEPS, EVERY = 10, 512, 400, 14
+TRIALS, ROWS, STEPS, EVERY = 10, 512, 420, 14
 
 
 def kernel_faults() -> None:
