@@ -4,6 +4,7 @@ from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 
 from gradguard import GradGuard, tensors
+from tests.fuzz.layers import Residual
 from tests.helpers import (
     Apply,
     Fault,
@@ -44,6 +45,14 @@ def test_a_rule_that_is_one_percent_off_in_every_dtype(precision):
 )
 def test_a_fault_that_exists_only_in_16_bits(trainer):
     sound_and_caught(lambda factor: Net(Apply(lambda x: WrongIn16Bits.apply(x, factor))), 1.05, trainer=trainer)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e-7, 1e-8])
+def test_a_gradient_that_underflows_where_autograd_casts_it_to_float16_is_no_fault(scale):
+    def build():
+        return Net(nn.Sequential(nn.Linear(32, 32), Residual(nn.Linear(32, 32), torch.full((32,), scale))))
+
+    assert_passes(harmless(build, data=lambda: batches(2, 256), trainer=with_scaler()), at_least=2)
 
 
 def test_noise_in_the_backward_does_not_excuse_itself():

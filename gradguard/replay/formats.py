@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.tensors import EPSILON, map_tensors
+from gradguard.tensors import EPSILON, is_strided, map_tensors
 
 Format = torch.dtype | str
 """A dtype, or ``"tf32"``."""
@@ -36,12 +36,17 @@ def format_of(operator: str, out: Tensor) -> Format:
     return product_format(out.device, PRODUCTS[operator]) if is_product else out.dtype
 
 
+def _is_dense_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and is_strided(value) and value.is_floating_point()
+
+
 class Formats:
     """The coarsest format in which each operator produced each shape."""
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, Format] = {}
         self.used: set[Format] = set()
+        self._read_in_float16: set[tuple[str, torch.Size]] = set()
 
     @property
     def coarsest(self) -> Format:
@@ -57,6 +62,13 @@ class Formats:
             if self._seen.setdefault(key, form) != form:
                 self._seen[key] = max(form, self._seen[key], key=epsilon)
 
+    def note_operand(self, operator: str, first: Any) -> None:
+        if _is_dense_float(first) and first.dtype == torch.float16:
+            self._read_in_float16.add((operator, first.shape))
+
+    def may_underflow(self, operator: str, first: Any) -> bool:
+        return _is_dense_float(first) and (operator, first.shape) in self._read_in_float16
+
     def of(self, operator: str, shape: torch.Size | None = None) -> Format:
         return self._seen.get((operator, shape)) or self._seen.get(operator) or self.coarsest
 
@@ -71,8 +83,13 @@ class Imitation:
         self._formats, self._phases, self._finely = formats, random.Random(seed), finely
 
     def inputs(self, operator: str, args: Any) -> Any:
-        form = self._formats.of(operator)
-        return map_tensors(lambda tensor: self.round(tensor, form), args) if operator in PRODUCTS else args
+        """A wide replay never runs autograd's casts to float16, in which a gradient may underflow before it is read."""
+        if operator in PRODUCTS:
+            return map_tensors(lambda tensor: self.round(tensor, self._formats.of(operator)), args)
+        if not args or self._finely or not self._formats.may_underflow(operator, first := args[0]):
+            return args
+        is_subnormal = first.abs() < torch.finfo(torch.float16).tiny
+        return torch.where(is_subnormal, self.round(first, torch.float16), first), *args[1:]
 
     def results(self, operator: str, results: Any, asked: torch.dtype | None = None) -> Any:
         def rounded(out: Tensor) -> Tensor:

@@ -134,6 +134,8 @@ class OperatorMode(_torch.DispatchMode):
                     kernel.made.add(out.dtype)
         if self._cursor.recording:
             context.recording.count(traits.name, args, result)
+            if args and traits.touches_values:
+                context.recording.formats.note_operand(traits.name, args[0])
         return result
 
     def _write(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
