@@ -21,15 +21,17 @@ class Oracle:
     def __init__(self, setup, moment):
         self.setup, self.moment = setup, moment
         self.noise_dtypes = self.find_noise_dtypes()
-        first, *others = (self.exact(copy.deepcopy(setup.model), factor) for factor in (1, 0.7, 1.9))
-        # A gradient that is zero in theory is all rounding, and so does not follow a factor on the loss.
+        variants = (1, 1), (0.7, 1), (1.9, 1 + 1e-14)
+        first, *others = (self.exact(copy.deepcopy(setup.model), *variant) for variant in variants)
+        # A gradient that is zero in theory is all rounding. It does not follow a factor on the loss or, if the
+        # rounding is the forward's, survive a nudge of the weights.
         self.truth = {name: g for name, g in first.items() if all(change(other[name], g) < 1e-6 for other in others)}
 
-    def loaded(self, model, dtype=None):
+    def loaded(self, model, dtype=None, nudge=1):
         model.to(self.moment.device, dtype or next(iter(self.moment.weights.values())).dtype)
         with torch.no_grad():
             for name, p in model.named_parameters():
-                p.copy_(self.moment.weights[plain_name(name)])
+                p.copy_(self.moment.weights[plain_name(name)]).mul_(nudge)
         self.moment.restore_random_state()
         return model
 
@@ -49,14 +51,14 @@ class Oracle:
         }
         return {name: grad.double() / factor for name, grad in grads.items()}
 
-    def exact(self, model, factor=1):
+    def exact(self, model, factor=1, nudge=1):
         for name, module in model.named_modules():
             if isinstance(module, Curve):
                 module.kernel_dtype = torch.float64
             elif isinstance(module, Noise):
                 module.drawn_as = self.noise_dtypes[name]
         batch = [part.double() if part.is_floating_point() else part for part in self.moment.batch]
-        return self.gradients(model, self.loaded(model, torch.float64).training_step(batch, 0), factor)
+        return self.gradients(model, self.loaded(model, torch.float64, nudge).training_step(batch, 0), factor)
 
     def as_trained(self, model):
         self.loaded(model)
