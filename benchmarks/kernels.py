@@ -39,7 +39,9 @@ def sixteen_bit_soak() -> None:
             runs.append((case.name, Lit(case.build()), [case.batch(generator) for _ in range(STEPS)]))
         for name, module, data in runs:
             guard = GradGuard(every_n_steps=EVERY, on_failure="warn", evidence=False)
-            fit(module, guard, data=data, precision=precision)
+            # oneDNN's LSTM needs a CPU with bfloat16.
+            with torch.backends.mkldnn.flags(name != "stateful_rnn", allow_tf32=None, fp32_precision=None):
+                fit(module, guard, data=data, precision=precision)
             verdicts.update(found := Counter(report.verdict for report in guard.reports))
             if set(found) != {"pass"}:
                 print(name, precision, dict(found))
