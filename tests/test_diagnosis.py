@@ -559,3 +559,8 @@ def test_a_wrong_second_derivative_is_named():
 
     report = first_report(Penalised(nn.Sequential(Fault(), Apply(Wave.apply))))
     assert [site.operation for site in report.culprits] == ["Wave.backward"] and "second derivative" in str(report)
+
+
+def test_a_cut_that_makes_the_whole_gradient_has_the_whole_share():
+    (cut,) = first_report(Net(Apply(lambda x: x - x.detach()))).cuts
+    assert cut.share == 1

@@ -56,7 +56,7 @@ def _measure(inquiry: Inquiry, question: Question) -> tuple[Cut, Gap]:
     directions = DIRECTIONS_IF_SMALL if right and sum(profile.count.values()) < SMALL_MODEL else 2
     gaps = estimate_gaps(reader, profile, sampled, directions, question.null, with_error=False) if sampled else {}
     gap = next(iter(gaps.values()), Gap(0, 0, 0))
-    share = min(1.0, gap.size / gap.true) if gap.true else 0.0
+    share = min(1.0, gap.size / gap.true) if gap.true else float(gap.size > 0)
     return Cut(site.module, site.operation, site.location, tuple(names), share), gap
 
 
