@@ -85,6 +85,7 @@ def test_a_logger_that_fails_does_not_end_the_run():
     assert harmless(Net, trainer=lambda: {"logger": Picky("logs")}).verdicts == ["pass"] * 3
 
 
+@pytest.mark.slow
 def test_a_thousand_checks_of_a_thousand_tensors_stay_small(monkeypatch):
     monkeypatch.setattr(dashboard, "REDRAW_SECONDS", 0)
     names = [f"blocks.{i // 2}.{('weight', 'bias')[i % 2]}" for i in range(1000)]

@@ -297,6 +297,7 @@ SURROGATES = {
 
 @pytest.mark.parametrize("name", SURROGATES)
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.slow
 def test_an_allowed_surrogate_is_not_listed_and_hides_no_other_fault(name, precision):
     def build(before=1.0, after=1.0):
         return Net(nn.Sequential(Fault(before), Apply(SURROGATES[name].apply), Fault(after)))
@@ -332,6 +333,7 @@ def opaque(dtype, factor, forward=np.sin, slope=torch.cos):
         (torch.float32, 1.01, "bf16-mixed"),
     ],
 )
+@pytest.mark.slow
 def test_kernels_that_refuse_float64(dtype, factor, precision):
     sound = harmless(lambda: Net(opaque(dtype, 1.0)), precision=precision)
     assert_passes(sound)
@@ -347,6 +349,7 @@ def test_an_opaque_kernel_with_a_kink():
     assert_names(harmless(lambda: build(1.01), data=lambda: batches(2, 256)))
 
 
+@pytest.mark.slow
 def test_a_root_found_by_bisection_passes():
     def cube_root(y):
         low, high = torch.ones_like(y), 2 * torch.ones_like(y)
@@ -441,6 +444,7 @@ AWKWARD = {
 
 @pytest.mark.parametrize("name", AWKWARD)
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.slow
 def test_an_awkward_layer_passes_and_hides_no_fault_on_either_side(name, precision):
     def build(before=1.0, after=1.0):
         return Net(nn.Sequential(Fault(before), Apply(AWKWARD[name]), Fault(after)))

@@ -30,6 +30,7 @@ from tests.test_diagnosis import distances, halve, opaque
     ("scale", "factor"), [(1e-4, 1.02), (1e-6, 1.02), (1e-8, 1.1), (1e-8, -1.0), (1e-6, 0.0), (1e-8, 0.0)]
 )
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.slow
 def test_a_small_gradient_is_checked_like_any_other(scale, factor, precision):
     def branch(factor):
         module = Net()
@@ -168,6 +169,7 @@ def test_pytorchs_own_clamp_under_no_grad(precision):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_a_root_of_rounding_gets_the_same_verdict_however_the_rounding_falls(seed):
     for factor, verdict in ((1.0, "pass"), (1.01, "fail")):
         torch.manual_seed(seed)

@@ -44,6 +44,7 @@ def one():
 
 
 @pytest.mark.parametrize("name", STAIRCASES)
+@pytest.mark.slow
 def test_a_surrogate_passes_as_a_cut_and_both_sides_stay_checked(name):
     assert_passes(run := harmless(lambda: between(STAIRCASES[name]())))
     assert all([cut.module for cut in report.cuts] == ["middle.1"] for report in run.reports)
@@ -138,6 +139,7 @@ INEXACT = {
 
 
 @pytest.mark.parametrize("name", INEXACT)
+@pytest.mark.slow
 def test_only_a_gross_error_fails_a_solver_or_an_estimator(name):
     assert_passes(run := harmless(lambda: between(INEXACT[name]())))
     assert all("is a solver or an estimator, and is about" in str(report) for report in run.reports)

@@ -40,6 +40,7 @@ def run(name, inside, factor, precision):
         ("swish", "bf16", "32-true"),
     ],
 )
+@pytest.mark.slow
 def test_it_is_no_surrogate_and_five_percent_is_named(name, inside, precision):
     assert_passes(sound := run(name, inside, 1.0, precision))
     assert not any(report.cuts or report.unresolved for report in sound.reports)

@@ -19,6 +19,7 @@ def run(name, fault=right, guard=None, **options):
 
 
 @pytest.mark.parametrize("name", FORMULAS | KINKED)
+@pytest.mark.slow
 def test_a_correct_one_passes_and_five_percent_is_named(name):
     sound = run(name)
     assert_passes(sound)
@@ -52,6 +53,7 @@ def test_a_small_fault_on_either_side_of_one_is_still_seen(place):
 
 
 @given(st.sampled_from(list(FORMULAS | KINKED)), st.sampled_from(SIXTEEN_BITS), st.integers(-3, 3), st.integers(0, 99))
+@pytest.mark.slow
 def test_no_correct_one_fails_at_any_scale(name, dtype, power, seed):
     torch.manual_seed(seed)
     kernel = Kernel(name).to(dtype)
@@ -61,6 +63,7 @@ def test_no_correct_one_fails_at_any_scale(name, dtype, power, seed):
 
 
 @pytest.mark.parametrize("seed", range(4, 8))
+@pytest.mark.slow
 def test_a_forward_that_all_but_jumps_does_not_fail(seed):
     torch.manual_seed(seed)
     x = (9 * torch.randn(16, 32)).half().requires_grad_()

@@ -45,6 +45,7 @@ def test_the_zoos_correct_models_pass(case):
 
 
 @pytest.mark.parametrize("case", [*CASES, STOCK[0]], ids=lambda case: case.name)
+@pytest.mark.slow
 def test_the_zoos_faults_are_located(case):
     assert_located(through_a_loop(partial(case.build, True), case), case)
 
@@ -169,6 +170,7 @@ def test_misuse_is_told_within_two_batches(slip):
     guard.close()
 
 
+@pytest.mark.slow
 def test_the_example_runs_and_imports_no_trainer():
     script = f"import runpy, sys; runpy.run_path({str(ROOT / 'examples/plain_loop.py')!r}, run_name='__main__'); "
     script += "print([name for name in sys.modules if name.startswith(('pytorch_l', 'lightning', 'transf', 'accel'))])"

@@ -236,6 +236,7 @@ class Gan(Net):
 
 @pytest.mark.parametrize("options", [{"toggle": True}, {"toggle": False}, {"penalty": True}], ids=str)
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.slow
 def test_a_gan(options, precision):
     run = harmless(lambda: Gan(**options), precision=precision)
     assert_passes(run, at_least=6)

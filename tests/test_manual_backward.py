@@ -47,6 +47,7 @@ class Annealed(Manual):
 
 @pytest.mark.parametrize("kind", [WithCotangent, ByItself, SeveralRoots, Toggling, Annealed])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.slow
 def test_a_pass_and_a_fault(kind, precision):
     run = sound_and_caught(kind, precision=precision)
     assert not any(report.cuts or report.problems for report in run.reports)

@@ -49,6 +49,7 @@ usual = between(lambda net: None)
 
 @pytest.mark.parametrize("slip", slips.SLIPS)
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.slow
 def test_each_kind_is_found_by_the_default_schedule_and_changes_nothing(slip, precision):
     def build():
         monkeypatch.undo()

@@ -113,6 +113,7 @@ REWOUND = {
 
 
 @pytest.mark.parametrize("name", REWOUND)
+@pytest.mark.slow
 def test_it_is_checked_and_ends_as_without_a_guard(name):
     sound = sound_and_caught(lambda factor: Holding(factor, *REWOUND[name]))
     assert len(sound.reports) >= 2  # what is large and read is saved from the second batch on

@@ -63,6 +63,7 @@ def normalise_by_rebinding(weight):
     [normalise_by_copy, normalise_by_rebinding, lambda w: w.data.clamp_(-0.1, 0.1), lambda w: w.data[0].mul_(0.9)],
 )
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.slow
 def test_a_step_that_rewrites_a_weight(rewrite, precision):
     class Rewriting(Net):
         def loss(self, batch):
@@ -176,6 +177,7 @@ def test_a_large_queue_that_is_read_and_then_overwritten():
     assert [report.step for report in sound_and_caught(Contrast).reports] == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_momentum_teacher():
     class Taught(Net):
         def __init__(self, factor):

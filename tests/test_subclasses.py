@@ -77,6 +77,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.slow
 def test_it_is_checked_and_a_fault_beside_it_is_named(name, precision):
     def build(factor):
         module = Net(nn.Sequential(Fault(factor), LAYERS[name]()))

@@ -57,6 +57,7 @@ MOST_REPLAYS = {"32-true": (3, 2), "bf16-mixed": (5, 3)}
 
 @pytest.mark.parametrize("precision", MOST_REPLAYS)
 @pytest.mark.parametrize("name", ["relu_mlp", "dropout_transformer", "vae", "tiny_loss"])
+@pytest.mark.slow
 def test_a_passing_check_takes_few_replays(name, precision, monkeypatch):
     replays, attempt = Counter(), Replay._attempt
     monkeypatch.setattr(Replay, "_attempt", lambda self, *args: replays.update([self]) or attempt(self, *args))
@@ -82,6 +83,7 @@ def test_correct_models_pass(case, precision, monkeypatch):
 
 
 @at_each_precision(CASES)
+@pytest.mark.slow
 def test_fixed_twins_pass_without_a_cut(case, precision):
     run = train(partial(case.build, False), case, precision=precision)
     assert_passes(run, at_least=2)
@@ -89,6 +91,7 @@ def test_fixed_twins_pass_without_a_cut(case, precision):
 
 
 @at_each_precision(CASES)
+@pytest.mark.slow
 def test_faults_are_located_and_reach_exactly_the_affected_parameters(case, precision):
     assert_located(train(partial(case.build, True), case, precision=precision), case)
 
