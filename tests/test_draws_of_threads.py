@@ -3,6 +3,7 @@
 import queue
 import random
 import threading
+from contextlib import suppress
 from random import gauss
 
 import numpy as np
@@ -23,7 +24,7 @@ DRAWS = {
     "a like": lambda: (torch.randn_like(torch.ones(1)).item(), torch.randint_like(torch.ones(1), 5, 999).item()),
     "a distribution": lambda: torch.distributions.Categorical(torch.ones(999)).sample().item(),
 }
-TURNS = queue.SimpleQueue()
+TURN = threading.Barrier(2)
 
 
 def seed():
@@ -32,9 +33,11 @@ def seed():
 
 
 def serve(draw, drawn):
-    while done := TURNS.get():
-        drawn.append(draw())
-        done.set()
+    with suppress(threading.BrokenBarrierError):
+        while True:
+            TURN.wait()
+            drawn.append(draw())
+            TURN.wait()
 
 
 class Interrupted(Net):
@@ -43,8 +46,7 @@ class Interrupted(Net):
     def loss(self, batch):
         if gradguard.is_checking():
             random.random(), np.random.rand(), torch.rand(1)
-            TURNS.put(done := threading.Event())
-            assert done.wait(60)
+            TURN.wait(20), TURN.wait(20)
         return super().loss(batch)
 
     def on_train_batch_start(self, *_):
@@ -56,8 +58,9 @@ def assert_draws_as_alone(draw, trainer=None):
     try:
         assert first_report(Interrupted(), trainer=trainer)
     finally:
-        TURNS.put(None)
+        TURN.abort()
         thread.join()
+        TURN.reset()
     assert drawn
     drawn.append(draw())
     seed()

@@ -160,14 +160,60 @@ def result():
 """
 
 
-def test_a_list_that_another_thread_names_gets_one_entry_a_step(load):
-    assert all(unharmed(load, WATCHED + "def use(model):\n seen.append(0); return len(seen)", in_a_loop))
+WAYS_TO_A_SHARED_GLOBAL = {
+    "a method": "def use(model):\n seen.append(0); return len(seen)",
+    "a static method": (
+        "class Log:\n @staticmethod\n def note(): seen.append(0); return len(seen)\nuse = lambda model: Log.note()"
+    ),
+    "a property": "Model.size = property(lambda self: seen.append(0) or len(seen))\nuse = lambda model: model.size",
+    "another module": "state.note = lambda: seen.append(0) or len(seen)\nuse = lambda model: state.note()",
+    "an assignment": "def use(model):\n global seen; seen = [*seen, 0]; return len(seen)",
+}
+
+
+@pytest.mark.parametrize("host", [in_a_loop, in_lightning])
+@pytest.mark.parametrize("way", WAYS_TO_A_SHARED_GLOBAL)
+def test_a_list_that_another_thread_names_gets_one_entry_a_step(load, way, host):
+    reports = unharmed(load, WATCHED + WAYS_TO_A_SHARED_GLOBAL[way], host)
+    assert {report.verdict for report in reports} == {"pass"}
+
+
+def test_another_thread_that_calls_a_method_during_a_replay_writes_the_real_global(load):
+    script = load(
+        "script",
+        "seen = []\nclass Log:\n def note(self, who): seen.append(who)\ndef step(): Log().note('step')\n"
+        "def work(turn, done): turn.wait(); Log().note('thread'); done.set()",
+    )
+    turn, done, note = threading.Event(), threading.Event(), script.Log.note
+    threading.Thread(target=script.work, args=(turn, done)).start()
+    start = Start(Net(), others={"step": script.step})
+    script.step()
+    with start.rewinding([]) as rewinder:
+        rewinder.rewind()
+        rewinder.view.see(script.step)()
+        turn.set()
+        assert done.wait(60)
+    assert (script.seen, script.Log.note) == (["step", "thread"], note)
 
 
 @pytest.mark.parametrize("host", [in_a_loop, in_lightning])
 def test_no_replay_takes_from_a_queue_that_another_thread_fills(load, host):
     reports = unharmed(load, WATCHED + "use = lambda model: inbox.get(timeout=9)", host)
     assert "script.inbox" in reports[0].reason
+
+
+def test_a_replay_does_not_wait_for_the_answer_to_a_request_that_it_has_dropped(load, monkeypatch):
+    monkeypatch.setattr("gradguard.step.understudies.PATIENCE", 0.1)
+    served = (
+        "requests, answered = queue.Queue(), []\n"
+        "def serve():\n while done := requests.get(): answered.append(0); done.set()\n"
+        "(thread := threading.Thread(target=serve, daemon=True)).start()\n"
+        "def use(model):\n requests.put(done := threading.Event()); return done.wait()\n"
+        "def result():\n requests.put(None); thread.join(); return answered"
+    )
+    wait = threading.Condition.wait
+    assert "script.requests" in unharmed(load, served, in_lightning)[0].reason
+    assert threading.Condition.wait is wait
 
 
 def test_another_threads_count_in_a_global_loses_nothing(load):

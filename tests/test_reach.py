@@ -1,6 +1,7 @@
 """Whatever a step can reach ends as it does without a guard, and what is not the step's is left alone."""
 
 import collections
+import contextlib
 import copy
 import csv
 import ctypes
@@ -286,7 +287,7 @@ def test_a_generator_beside_compiled_code_causes_no_compilation():
     assert counters[0].frame_count == counters[1].frame_count > 0
 
 
-TURNS = queue.SimpleQueue()
+TURN = threading.Barrier(2)
 
 
 class Collecting(Net):
@@ -299,21 +300,22 @@ class Collecting(Net):
         self.dtypes = set()
 
     def collect(self):
-        while done := TURNS.get():
-            self.experience.append(self.frames)
-            self.frames += 1
-            self.totals += 1
-            self.array += 1
-            self.store[0]["seen"] += 1
-            self.dtypes.add(self.first.weight.dtype)
-            done.set()
+        with contextlib.suppress(threading.BrokenBarrierError):
+            while True:
+                TURN.wait()
+                self.experience.append(self.frames)
+                self.frames += 1
+                self.totals += 1
+                self.array += 1
+                self.store[0]["seen"] += 1
+                self.dtypes.add(self.first.weight.dtype)
+                TURN.wait()
 
     def loss(self, batch):
         self.steps += 1
         self.store[1]["seen"] += 1
         weight = self.steps + len(self.experience) + self.totals.item()
-        TURNS.put(done := threading.Event())
-        assert done.wait(60)
+        TURN.wait(20), TURN.wait(20)
         return super().loss(batch) * weight
 
 
@@ -324,8 +326,9 @@ def test_another_thread_loses_no_write_and_sees_nothing_of_a_replay(factor):
     try:
         fit(module, guard)
     finally:
-        TURNS.put(None)
+        TURN.abort()
         thread.join()
+        TURN.reset()
     run = types.SimpleNamespace(reports=guard.reports)
     assert_passes(run, at_least=3) if factor == 1 else assert_names(run, "middle.0")
     assert list(module.experience) == list(range(module.frames)) and module.frames > 6

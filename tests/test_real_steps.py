@@ -361,7 +361,6 @@ def test_torchscript_and_function_transforms():
 NOISE = np.random.default_rng(0)
 
 
-@pytest.mark.xfail(reason="a known fault: in some xdist workers a part of this state is not rewound", strict=False)
 def test_state_in_odd_places():
     class Odd(Net):
         def __init__(self, factor):

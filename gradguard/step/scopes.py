@@ -39,6 +39,8 @@ class Scopes:
         self.functions: dict[int, FunctionType] = {}
         self.by_name: defaultdict[str, list[FunctionType]] = defaultdict(list)
         """The functions that modules and classes hold."""
+        self.definitions: list[Variable] = []
+        """Where they hold them."""
         self.owners: dict[int, Owner] = {}
         """The modules and classes whose attributes the code may name."""
         self._kinds: set[type] = set()
@@ -120,6 +122,7 @@ class Scopes:
         value = namespace[name]
         if functions := functions_in(value):
             self.by_name[name] += functions
+            self.definitions.append(Variable(owner, name))
             for function in functions:
                 if name == "backward" and _knows_of_checks(function):
                     self._read(function)

@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partialmethod
 from typing import Any
 
@@ -14,6 +15,8 @@ _OUTPUT = frozenset({"write", "writelines", "writerow", "writerows", "flush", "p
 _INPUT = ("get", "get_nowait", "recv", "recv_bytes")
 _SPECIAL = "len iter next reversed contains getitem setitem delitem call enter exit add iadd radd mul or ior"
 _ONLY_READS = frozenset({"__len__", "__contains__", "__getitem__", "get", "index", "count"})
+PATIENCE = 5.0
+"""Seconds that a replay waits for another thread once it has dropped output."""
 
 
 class Irreversible(Abort):
@@ -52,7 +55,28 @@ for _name in _SPECIAL.split():
     setattr(Understudy, f"__{_name}__", partialmethod(_special, f"__{_name}__"))
 
 
-def for_stream(stream: Any, path: Callable[[], str], items: list[Item] | None, *, rewound: bool) -> Understudy:
+@contextmanager
+def expecting_no_reply(path: str) -> Iterator[None]:
+    """A request was dropped, so this thread would wait for its answer forever. Events and futures wait here."""
+    replaying, wait = threading.get_ident(), threading.Condition.wait
+
+    def briefly(condition: threading.Condition, timeout: float | None = None) -> bool:
+        if threading.get_ident() != replaying or (timeout is not None and timeout <= PATIENCE):
+            return wait(condition, timeout)
+        if not wait(condition, PATIENCE):
+            raise Irreversible(path)
+        return True
+
+    threading.Condition.wait = briefly  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        threading.Condition.wait = wait  # type: ignore[method-assign]
+
+
+def for_stream(
+    stream: Any, path: Callable[[], str], items: list[Item] | None, dropped: Callable[[], None], *, rewound: bool
+) -> Understudy:
     """It repeats the real step's ``items`` and drops output. Unless the stream is ``rewound``, it refuses the rest."""
     remaining = iter(items or ())
 
@@ -71,7 +95,7 @@ def for_stream(stream: Any, path: Callable[[], str], items: list[Item] | None, *
         found = getattr(stream, name)
         if rewound or type(found) in ATOMS:
             return found
-        return (lambda *args, **kwargs: None) if name in _OUTPUT else refuse if callable(found) else refuse()
+        return (lambda *args, **kwargs: dropped()) if name in _OUTPUT else refuse if callable(found) else refuse()
 
     understudy = Understudy(stream, answer)
     return understudy

@@ -2,7 +2,8 @@
 
 Most are rewound in place, and put back afterwards. What is not ours to rewind is left alone, and the replay gets a
 substitute: a twin for what another thread holds, and an understudy for a stream or a data store. A global that
-another thread names cannot be pointed at a substitute, so the functions beside it get a copy of their globals.
+another thread names cannot be pointed at a substitute, so the functions beside it get a copy of their globals,
+and the classes and modules that hold those functions get detours.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -17,11 +18,12 @@ import numpy as np
 from gradguard import _torch
 from gradguard.step.arrays import JournalledArray
 from gradguard.step.contents import Fingerprint, Frozen, Generator, Native, Resumable, layout_of
+from gradguard.step.detours import detour
 from gradguard.step.iterators import Item
 from gradguard.step.reach import ATOMS, EMPTY, Reach
-from gradguard.step.scopes import Scopes
+from gradguard.step.scopes import Scopes, functions_in
 from gradguard.step.threads import OtherThreads
-from gradguard.step.understudies import Irreversible, for_shared_queue, for_store, for_stream
+from gradguard.step.understudies import Irreversible, expecting_no_reply, for_shared_queue, for_store, for_stream
 from gradguard.step.variables import Variable
 
 
@@ -37,8 +39,8 @@ class View:
         """``kept`` is what is the caller's own, and is not rewound."""
         self._reach, self._scopes, self._items, self._kept = reach, scopes, items, set(kept)
         self.shared = reach.below(map(id, others.held))
-        self._queues: list[tuple[Variable, Any, Any]] = []
-        """Globals that another thread names too, each with its queue and what keeps replays from emptying that."""
+        self._exchanged: list[tuple[Variable, Any, Any]] = []
+        """Names that other threads use too, each with its value and a stand-in that tells the threads apart."""
         self._copied_scopes = {id(reach.objects[key].owner) for key in others.variables}
         self._used: set[int] = set()
         self._present: dict[int, list[Any]] = {}
@@ -54,12 +56,28 @@ class View:
         """Containers that were empty both before and after the real step."""
         self._others: Fingerprint | None = None
         self._made: dict[int, Any] = {}
+        self._impatience: ExitStack | None = None
         self._undo: dict[int, list[Callable[[], object]]] = {}
         self._take_in(list(reach.objects))
         for key, function in scopes.functions.items():
             is_held_natively = any(isinstance(layout_of(reach.objects[h]), Native) for h in reach.holders[key])
             if key in reach.objects and id(function.__globals__) in self._copied_scopes and not is_held_natively:
                 self._replace(key)
+        live = {id(reach.objects[key].owner) for key in others.variables if self._may_change(key)}
+        for variable in scopes.definitions if live else ():
+            for value in variable.read():
+                if any(id(function.__globals__) in live for function in functions_in(value)):
+                    self._exchanged.append((variable, value, detour(value, self.see, others.identifiers)))
+
+    def _may_change(self, variable: int) -> bool:
+        """A setting that both threads only read needs no detour, which would make compiled code miss its guards."""
+        reach = self._reach
+        return reach.objects[variable].is_assigned or any(
+            key in reach.streams
+            or key in reach.large
+            or (key in reach.contents and not layout_of(value := reach.objects[key]).holds(value, reach.contents[key]))
+            for key in reach.below([variable])
+        )
 
     def see(self, value: Any) -> Any:
         """What stands for ``value`` in the replay that is under way."""
@@ -85,17 +103,18 @@ class View:
             self._others = Fingerprint([self._reach.objects[key] for key in self._present if key not in self._busy])
         for array in self._locked.values():
             array.flags.writeable = False
-        for variable, queue, guarded in self._queues:
-            variable.exchange(queue, guarded)
+        for variable, value, stand_in in self._exchanged:
+            variable.exchange(value, stand_in)
 
     def return_to_present(self) -> None:
-        with ExitStack() as steps:  # each runs, even if another raises
+        impatience, self._impatience = self._impatience, None
+        with impatience or ExitStack() as steps:  # each runs, even if another raises
             for key, contents in self._present.items():
                 value = self._reach.objects[key]
                 if (key in self._altered or key not in self._kept) and not layout_of(value).holds(value, contents):
                     steps.callback(layout_of(value).write, value, contents)
-            for variable, queue, guarded in self._queues:
-                steps.callback(variable.exchange, guarded, queue)
+            for variable, value, stand_in in self._exchanged:
+                steps.callback(variable.exchange, stand_in, value)
             steps.callback(self._undo_arrays)
             steps.callback(self._clear_empty)
 
@@ -126,7 +145,7 @@ class View:
             if type(value) is Variable and key in self.shared:
                 streams = [item for item in value.read() if id(item) in reach.streams]
                 guards = [(item, for_shared_queue(item, reach.path(key))) for item in streams]
-                self._queues += [(value, item, guard) for item, guard in guards if guard is not None]
+                self._exchanged += [(value, item, guard) for item, guard in guards if guard is not None]
                 continue
             if type(value) is Variable and not value.is_assigned:
                 self._kept.add(key)
@@ -173,7 +192,8 @@ class View:
         reach, layout = self._reach, layout_of(value)
         if key in reach.streams or key in self._refused or key in self._items:
             rewound = key in self._present and key not in self._refused
-            return for_stream(value, partial(reach.path, key), self._items.get(key), rewound=rewound)
+            path, dropped = partial(reach.path, key), partial(self._output_is_dropped, key)
+            return for_stream(value, path, self._items.get(key), dropped, rewound=rewound)
         if key in reach.large and isinstance(value, np.ndarray) and value.dtype != object:
             return JournalledArray.over(value, self._undo.setdefault(key, []))
         if key in reach.large:
@@ -183,6 +203,11 @@ class View:
             scope = self._copy_of(value.__globals__) if is_copied else None
             return self._made.get(key) or layout.rebuild(value, [self.see(item) for item in reach.contents[key]], scope)
         return self._twins[key]
+
+    def _output_is_dropped(self, stream: int) -> None:
+        if self._impatience is None:
+            self._impatience = ExitStack()
+            self._impatience.enter_context(expecting_no_reply(self._reach.path(stream)))
 
     def _copy_of(self, scope: dict[str, Any]) -> dict[str, Any]:
         """One for all of a module's functions, which so still share their globals."""
