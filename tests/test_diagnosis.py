@@ -473,6 +473,17 @@ def test_an_opaque_kernel_whose_inputs_lie_right_on_a_kink_is_not_accused():
     assert check_function(kernel, torch.zeros(16, 32, requires_grad=True)).verdict != "fail"
 
 
+def test_either_slope_of_a_kink_is_true_where_both_are_steep():
+    behind, ahead = np.random.default_rng(0).normal(size=(2, 16, 32)).astype(np.float32)
+
+    def kernel(factor):
+        slope = lambda x: np.where(x < 1, behind, ahead)  # noqa: E731
+        return opaque(torch.float32, factor, lambda x: (x - 1) * slope(x), slope)
+
+    assert check_function(kernel(1.0), torch.ones(16, 32, requires_grad=True)).verdict != "fail"
+    assert check_function(kernel(1.02), (1 + torch.randn(16, 32)).requires_grad_()).verdict == "fail"
+
+
 @pytest.mark.parametrize("family", [lambda x: Normal(x, 0.3), lambda x: Laplace(x, 0.3)])
 @pytest.mark.parametrize("use", ["sample", "rsample", "logged"])
 def test_sample_in_place_of_rsample_is_listed_and_never_fails(family, use):

@@ -45,11 +45,8 @@ def by_long_steps(
     for out, is_float, *samples in zip(here, floats, *(at(k * gain) for k in (-2, -1, 1, 2)), strict=True):
         if is_float and any(sample.shape != out.shape for sample in samples):
             raise Abort("the output of a kernel changes shape with its input")
-        found.append(
-            _slope(at_least_float32(out), [at_least_float32(sample) for sample in samples], epsilon) / gain
-            if is_float
-            else None
-        )
+        values = [at_least_float32(each) for each in (out, *samples)] if is_float else []
+        found.append(_slope(values[0], values[1:], epsilon, prefers_steep=stride > 0) / gain if is_float else None)
     return found
 
 
@@ -59,8 +56,11 @@ def _relative_size(change: Tensor, values: Tensor) -> Tensor:
     return moved / torch.where(scale > 0, scale, max(change.numel(), 1) ** 0.5 * TARGET)  # type: ignore[no-any-return]
 
 
-def _slope(here: Tensor, samples: list[Tensor], epsilon: float) -> Tensor:
-    """The slope of each output entry from its values at -2, -1, 1 and 2 steps, on the side that has no kink."""
+def _slope(here: Tensor, samples: list[Tensor], epsilon: float, *, prefers_steep: bool) -> Tensor:
+    """The slope of each output entry from its values at -2, -1, 1 and 2 steps, on the side that has no kink.
+
+    Right on a kink either side is true. One pass takes the steep ones, and that for its error bar the gentle ones.
+    """
     far_left, left, right, far_right = (sample - here for sample in samples)
     magnitude = here.abs().nan_to_num(0, 0, 0)
     rounding = 2 * epsilon * (magnitude + magnitude.mean())
@@ -68,6 +68,9 @@ def _slope(here: Tensor, samples: list[Tensor], epsilon: float) -> Tensor:
     near = (right - left) / 2
     central = near + (near - (far_right - far_left) / 4) / 3  # Richardson's extrapolation
     central = torch.where(torch.maximum(bends[0], bends[2]) > KINK * (bends[1] + rounding), near, central)
-    one_sided = torch.where(bends[0] < bends[2], far_left / 2 - 2 * left, 2 * right - far_right / 2)
-    kinked = bends[1] > KINK * (torch.minimum(bends[0], bends[2]) + rounding)
+    behind, ahead = far_left / 2 - 2 * left, 2 * right - far_right / 2
+    straightest = KINK * (torch.minimum(bends[0], bends[2]) + rounding)
+    kinked, both_straight = bends[1] > straightest, torch.maximum(bends[0], bends[2]) <= straightest
+    is_behind = torch.where(both_straight, (behind.abs() > ahead.abs()) == prefers_steep, bends[0] < bends[2])
+    one_sided = torch.where(is_behind, behind, ahead)
     return torch.where(kinked, one_sided, central).nan_to_num(0, 0, 0)
