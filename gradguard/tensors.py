@@ -13,7 +13,7 @@ _MOST_LOOSE = 1000
 """Items of one list or dict that are searched for a name. A longer one is a data store."""
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COMPLEX = {torch.float64: torch.complex128, torch.float32: torch.complex64}
-_INEXACT = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+_INEXACT = (torch.half, torch.bfloat16, torch.float32, torch.float64, torch.chalf, torch.complex64, torch.complex128)
 EPSILON = {dtype: torch.finfo(dtype).eps for dtype in _INEXACT}
 """Machine epsilon of each dtype that can carry a gradient. Packed and 8-bit dtypes are absent, and so left alone."""
 

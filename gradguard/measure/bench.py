@@ -26,6 +26,8 @@ BYTES_PER_ACTIVATION, BYTES_PER_WEIGHT = 16, 48
 """In float64: a value and its gradient; a weight and the gradients that a comparison of all tensors holds at once."""
 SMALL = 256 << 20
 """Bytes that no run minds."""
+ADAPTERS = 32
+"""A model has at least this many times the entries of its adapters."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,11 @@ class Bench:
         activations = sum(view.entries for call in self.tape.calls(Phase.FORWARD) for view in call.results if view)
         size = BYTES_PER_ACTIVATION * activations + BYTES_PER_WEIGHT * sum(self.profile.count.values())
         return not self.peers.any(size > SMALL)
+
+    @cached_property
+    def has_few_trained_entries(self) -> bool:
+        """As with adapters, whose wide gradients can be kept for further directions."""
+        return ADAPTERS * sum(self.profile.count.values()) <= sum(t.numel() for t in self.tape.inputs.values())
 
     def repeats(self, loss: float, expected: float) -> bool:
         """Whether two losses are the same but for the order of their sums. One near zero is judged by its terms."""

@@ -63,7 +63,7 @@ def finding_of(measurement: Measurement, gap: Gap) -> Finding:
         return Finding(*known, agrees=True, only_rounding=True, limit=MARGIN * MARGIN * gap.error)
 
     is_joint = probe in (Probe.RANDOM, Probe.ALONG)
-    slack = (AGREEMENT if is_joint else standard.tolerance) * gap.unit
+    slack = (agreement(link, measurement.directions) if is_joint else standard.tolerance) * gap.unit
     margin = MARGIN ** (DIRECTIONS / measurement.directions) if is_joint else MARGIN
     too_long = gap.excess > max(slack, MARGIN * gap.length_error)
     agrees = gap.size <= max(slack, MARGIN * gap.error) and not too_long
@@ -77,6 +77,11 @@ def finding_of(measurement: Measurement, gap: Gap) -> Finding:
     else:
         limit = max(slack, min(gap.size + MARGIN * gap.error, gap.excess + MARGIN * gap.length_error))
     return Finding(*known, agrees, differs, False, limit if agrees else inf)
+
+
+def agreement(link: Link, directions: int) -> float:
+    """The real gradient has rounding of its own. Along more directions a small fault hides as seldom in a wider slack."""
+    return AGREEMENT * (max(1, directions - 1) if link is Link.WHOLE else 1)
 
 
 def is_only_rounding(gap: Gap, standard: Standard) -> bool:

@@ -59,7 +59,8 @@ class Profile:
         self.norm, self.idle = expected, frozenset(idle)
         entries = [expected[name] / self.count[name] ** 0.5 for name in expected if expected[name] and name not in idle]
         self._typical = median(entries) if entries else 0.0
-        self._largest = max(expected.values(), default=0.0)  # in case most gradients are only rounding
+        # In case most gradients are only rounding.
+        self._largest = max((norm for name, norm in expected.items() if name not in self.idle), default=0.0)
 
     def expecting(self, expected: Mapping[str, float] | None = None, idle: Collection[str] = ()) -> "Profile":
         """For gradients of these norms. The ``idle`` ones may be only rounding, and move as a typical one would."""

@@ -4,11 +4,12 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from gradguard.constants import DIRECTIONS, FLOAT32_NOISE, MARGIN
 from gradguard.measure.bench import Bench
 from gradguard.measure.directions import Direction
-from gradguard.measure.findings import differs, is_settled
+from gradguard.measure.findings import agreement, differs, is_settled
 from gradguard.measure.profile import Profile, Scaling
 from gradguard.measure.sweeps import Reference, sweep
 from gradguard.measurement import FINE, Link, Measurement, Probe, Standard
@@ -28,10 +29,12 @@ def pooled(link: Link, profile: Profile, scaling: Scaling, misfit: Misfit, stand
         errors.append(error)
         gaps = profile.shared_out(rms(misfits), rms(errors), scaling)
         found = Measurement(link, gaps, Probe.ALONG if scaling.aligned else Probe.RANDOM, False, standard, len(misfits))
-        is_hopeless = not MARGIN * rms(errors) <= standard.target * scaling.change and not rms(misfits) > MARGIN * rms(
-            errors
-        )
-        if is_settled(found) or differs(found) or is_hopeless or len(misfits) == DIRECTIONS or size != size:
+        size, error = rms(misfits), rms(errors)
+        is_blurred = not MARGIN * error <= standard.target * scaling.change and not size > MARGIN * error
+        at_best = size * (len(misfits) / DIRECTIONS) ** 0.5
+        may_agree = link is Link.WHOLE and at_best <= agreement(link, DIRECTIONS) * scaling.change
+        is_off = differs(found) and not may_agree
+        if is_settled(found) or is_off or is_blurred or len(misfits) == DIRECTIONS or size != size:
             return found
 
 
@@ -65,13 +68,26 @@ def _bands(
         return misfit if bench.repeats(reading.loss, bench.tape.loss_value) else float("nan"), 0.0
 
     def of_the_rule(direction: Direction) -> tuple[float, float]:
-        norms.update((reading := sweep(bench, reference, direction)).norms)
-        return reading.misfit, FLOAT32_NOISE * direction.change * (reference.dtype == torch.float32)
+        error = FLOAT32_NOISE * direction.change * (reference.dtype == torch.float32)
+        is_known = bench.peers.size == 1 and bool(kept) and all(name in norms for name in direction.parts)
+        if is_known or (bench.peers.size == 1 and _has_no_gradient(profile, reference, direction.parts)):
+            slope = sweep(bench, reference, direction, backward=False).slope
+            if is_known or not slope:
+                return slope - direction.dot(kept) * is_known, error
+        keeps = bench.has_few_trained_entries and not reference.excuses
+        norms.update((reading := sweep(bench, reference, direction, keeps_gradients=keeps)).norms)
+        kept.update(reading.gradients)
+        return reading.misfit, error
 
+    kept: dict[str, Tensor] = {}
     link, misfit = (Link.WHOLE, of_the_real_gradient) if reference.dtype is None else (Link.RULE, of_the_rule)
     for band in profile.bands(names):
-        is_idle = not any(profile.norm[name] for name in band) and not reference.excuses
+        is_idle = _has_no_gradient(profile, reference, band)
         is_unused = is_idle and not bench.in_order(bench.dataflow.behind(filter(None, [bench.tape.loss])), band)
         yield (found := pooled(link, profile, profile.scaling(band), (lambda _: (0.0, 0.0)) if is_unused else misfit))
         if not is_settled(found):
             return
+
+
+def _has_no_gradient(profile: Profile, reference: Reference, names: Collection[str]) -> bool:
+    return not (reference.excuses or any(profile.norm[name] for name in names))

@@ -27,7 +27,6 @@ from gradguard.replay.plan import Plan
 from gradguard.step.capture import Gradients
 from gradguard.tape.record import record
 from gradguard.tape.tape import Phase
-from gradguard.tensors import EPSILON
 
 
 @dataclass
@@ -145,13 +144,25 @@ def _look_closer(state: Record, profile: Profile, norms: dict[str, float], alone
         widest, comparison.dtype_of_norms = replace(state.reference, dtype=bench.widest), bench.widest
         small = dict(sweep(bench, widest, profile.direction(profile.scaling(small))).norms)
         norms.update(small)
-    small = {name: norm for name, norm in small.items() if not comparison.may_be_zero(name, norm)}
+    zero = [name for name, norm in small.items() if comparison.may_be_zero(name, norm)]
+    if (late := _blurred(state.found, set(zero) - profile.idle)) and not state.has_fault:
+        _check_the_rule(state, profile.expecting(idle=[*profile.idle, *late]), late, {}, alone)
+    small = {name: norm for name, norm in small.items() if name not in zero}
     if comparison.dtype_of_norms != bench.widest:  # in float32 a tiny one may be rounding too
         small = {name: norm for name, norm in small.items() if name not in profile.idle}
     if small and not state.has_fault:
-        reference = state.reference
+        first_look, reference = list(state.found), state.reference
         _check_the_rule(state, profile.expecting({**profile.norm, **small}), list(small), norms, alone)
         state.reference = reference
+        if not state.has_fault and len(_blurred(state.found, small)) == len(small):
+            state.found = first_look
+
+
+def _blurred(found: Iterable[Found], names: Collection[str]) -> list[str]:
+    """Those whose rule agrees, within an error bar that is too wide."""
+    rules = (each for each in found if isinstance(each, Measurement) and each.link is Link.RULE) if names else ()
+    latest = {name: finding for each in rules for name, finding in findings_of(each).items() if name in names}
+    return [name for name, finding in latest.items() if finding.agrees and not finding.is_settled]
 
 
 def _slopes_without_gradient(profile: Profile, found: Iterable[Found]) -> dict[str, float]:
@@ -251,9 +262,7 @@ def _confirm(
     state: Record, inspection: Inspection, profile: Profile, joint: Measurement, norms: dict[str, float]
 ) -> None:
     bench = state.bench
-    is_builtin, loss = not bench.peers.any(inspection.has_users_code), bench.peers.total(bench.tape.loss_value)
-    if is_builtin and inspection.direction.change < EPSILON[torch.float32] * abs(loss * bench.replay.scale):
-        return  # so deep in saturation, float64 rounds a built-in's difference away
+    is_builtin = not bench.peers.any(inspection.has_users_code)
     if is_builtin and not bench.is_coarse and not bench.repeats(inspection.reading.loss, bench.tape.loss_value):
         raise Abort("the loss is another one in float64, as it is where a sigmoid saturates before a logarithm.")
     truth = true_gradients(bench, inspection)

@@ -38,6 +38,10 @@ class Step(NamedTuple):
     is_bounded: bool = False
     """Fit it to a difference that is huge, as in chaos, or tiny, as after a layer scale. That takes a wait."""
 
+    @property
+    def is_for_error_bar(self) -> bool:
+        return self.stride < 0
+
 
 class Moved(NamedTuple):
     """One call with its arguments."""
@@ -125,7 +129,15 @@ def _through_softmax(step: Step, scores: Tensor, change: Tensor) -> Tensor:
         return by_long_steps(run, ((centred := _centred(scores, -1),), {}), {id(centred): change}, step.stride)[0]  # type: ignore[no-any-return]
     centred, step = _centred(scores.double(), -1), _bounded(step, [(scores, change)]) if step.is_bounded else step
     right, left = (run(((centred.add(change, alpha=side * step.short),), {}))[0] for side in (1, -1))
-    return right.sub_(left).div_(2 * step.short).to(scores.dtype)  # type: ignore[no-any-return]
+    return _quotient(right, left, step).to(scores.dtype)
+
+
+def _quotient(more: Tensor, less: Tensor, step: Step) -> Tensor:
+    """Deep in saturation both sides round to one number, at any step. An error bar has to show that last digit."""
+    rise = (more - less).masked_fill_(more == less, 0)  # a masked entry is infinite on both sides
+    if step.is_for_error_bar:
+        rise.add_(torch.where(more.abs() < HUGE, more, 0), alpha=EPSILON[more.dtype] / 4)
+    return rise.div_(2 * step.short)
 
 
 def _centred(scores: Tensor, dim: int) -> Tensor:
@@ -150,8 +162,8 @@ def _two_sided(moved: Moved, step: Step) -> Results:
             found.append(None)
         elif more.layout is not torch.strided or more.is_nested:
             found.append((more - less) / (2 * step.short))
-        else:  # a masked entry is infinite on both sides
-            found.append((more - less).masked_fill_(more == less, 0).div_(2 * step.short))
+        else:
+            found.append(_quotient(more, less, step))
     return found
 
 
@@ -161,7 +173,7 @@ def _bounded(step: Step, pairs: Iterable[tuple[Tensor, Tensor]]) -> Step:
     sizes = to_floats(t.masked_fill_(t > HUGE, 0).max() if i % 2 == 0 else t.max() for i, t in enumerate(largest))
     moves = [(size, abs(step.short) * change) for size, change in zip(sizes[::2], sizes[1::2], strict=True) if change]
     if (furthest := max((move / (1 + size) for size, move in moves), default=0.0)) > LONGEST_SHORT_STEP:
-        return Step(step.short * LONGEST_SHORT_STEP / furthest, step.stride)
+        return Step(step.short * LONGEST_SHORT_STEP / furthest / (1 + step.is_for_error_bar), step.stride)
     furthest = max((move / size if size else 1.0 for size, move in moves), default=1.0)
     return Step(step.short * max(1.0, SHORT_STEP / furthest * (1 + abs(step.stride))), step.stride)
 

@@ -187,6 +187,10 @@ class Evaluation:
                 if form != call.reads[0].dtype
                 else arguments
             )
+        elif imitation is not None and "_backward" in call.traits.name and not call.written:
+            # What cancels inside a fused kernel errs as if its arguments had been rounded once more.
+            form = torch.float64 if call.reads[0].dtype == torch.float64 else torch.float32
+            arguments = map_tensors(partial(imitation.round, form=form), arguments)
         before = [tensor.clone() for tensor in call.traits.targets(*arguments)] if self._is_ignored(call) else []
         try:
             if is_wide and not takes_wider(call):
