@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _WITHOUT_FLOAT64 = {"mps", "xla"}
+_NESTING = (list, tuple, dict)
 _MOST_LOOSE = 1000
 """Items of one list or dict that are searched for a name. A longer one is a data store."""
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -45,13 +46,13 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [value]
     if isinstance(value, dict):
         value = value.values()
-    elif not isinstance(value, list | tuple):
+    elif not isinstance(value, _NESTING):
         return []
     found = []
     for item in value:
         if isinstance(item, Tensor):
             found.append(item)
-        elif isinstance(item, list | tuple | dict):
+        elif isinstance(item, _NESTING):
             found += tensors_in(item)
     return found
 

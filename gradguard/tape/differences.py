@@ -82,7 +82,7 @@ def _linearity_of(moved: Moved) -> Linearity | None:
     if linearity is None or call.traits.foreign or kwargs.get("reduce") or kwargs.get("rounding_mode"):
         return None
     rest = [arg for i, arg in enumerate(args) if i not in linearity.addends and i not in linearity.factors]
-    is_moved = any(id(tensor) in moved.differences for tensor in tensors_in((rest, kwargs)))
+    is_moved = bool(rest or kwargs) and any(id(tensor) in moved.differences for tensor in tensors_in((rest, kwargs)))
     return None if is_moved or any(position > 0 for position, _ in call.traits.written) else linearity
 
 

@@ -258,7 +258,8 @@ class Evaluation:
                     difference = torch.zeros(view.layout.shape, dtype=dtype, device=view.device)
             if difference is not None:
                 is_shared = call.passes_difference or call.cut is not None or type(call.op) is Launch
-                difference = difference.to(dtype, copy=is_shared)
+                if is_shared or difference.dtype != dtype:
+                    difference = difference.to(dtype, copy=is_shared)
                 memory.write(view, difference, reuses=view.previous in last, is_first=view.slot not in made)
                 self._headroom.spend(difference)
                 made.add(view.slot)

@@ -131,22 +131,20 @@ class Slots:
 
 def has_layout(tensor: Tensor) -> bool:
     kind = type(tensor)
-    if kind is Tensor or kind is torch.nn.Parameter:
-        return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or _is_special(tensor))
-    return is_plain(tensor)
+    if kind is not Tensor and kind is not torch.nn.Parameter:
+        return is_plain(tensor)
+    is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or _torch.is_lazy_zero(tensor)
+    return not is_special and tensor.layout is torch.strided
 
 
 def _is_nested(tensor: Tensor) -> bool:
     return tensor.is_nested and tensor.layout is torch.strided
 
 
-def _is_special(tensor: Tensor) -> bool:
-    return tensor.is_quantized or _torch.is_lazy_zero(tensor)
-
-
 def _layout(tensor: Tensor, storage: torch.UntypedStorage) -> Layout:
     size = storage.nbytes() // tensor.element_size()
-    return Layout(tensor.shape, tensor.stride(), tensor.storage_offset(), size, tensor.is_conj(), tensor.is_neg())  # type: ignore[arg-type]
+    fields = tensor.shape, tensor.stride(), tensor.storage_offset(), size, tensor.is_conj(), tensor.is_neg()
+    return tuple.__new__(Layout, fields)  # twice as fast as its constructor
 
 
 def _layout_of_weight(values: Tensor, size: int) -> Layout:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +49,7 @@ class View:
 
     @property
     def entries(self) -> int:
-        return torch.Size(self.layout.shape).numel() if self.layout else 0
+        return prod(self.layout.shape) if self.layout else 0
 
     @property
     def nbytes(self) -> int:
@@ -104,8 +105,8 @@ class Call:
 
     @property
     def needed(self) -> list[int]:
-        earlier = (view.previous for view in self.results if view is not None and view.previous is not None)
-        return [*(view.slot for view in self.reads if view.slot != BLANK), *earlier]
+        slots = [view.slot for view in self.reads if view.slot != BLANK]
+        return slots + [v.previous for v in self.results if v and v.previous is not None]
 
 
 @dataclass(eq=False)
@@ -259,7 +260,7 @@ def map_views(change: Callable[[View], Any], value: Any) -> Any:
     if kind is View:
         return change(value)
     if kind is list or kind is tuple:
-        return kind([map_views(change, item) for item in value])
+        return kind([change(item) if type(item) is View else map_views(change, item) for item in value])
     return {key: map_views(change, item) for key, item in value.items()} if kind is dict else value
 
 
