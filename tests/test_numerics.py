@@ -137,6 +137,28 @@ def test_long_steps_give_the_slope_in_spite_of_curvature_and_kinks(seed, functio
     assert (slope - true).norm() < 0.03 * true.norm() and (slope - true).abs().median() < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        (lambda x: x.chalf(), [[-8.5, 2.0]]),
+        (lambda x, w: F.layer_norm(x, (1,), w), [[-4.3228045], [-8.4783735]]),
+        (torch.special.ndtr, [[-8.5]]),
+        (torch.erfc, [[-8.5]]),
+        (lambda x, v: x.softmax(-1) @ v, [[[24.0, 0.5, -1.0]], [[3.3], [1.0], [-2.0]]]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_rounding_inside_an_operator_accuses_nobody(function, inputs):
+    assert check_function(function, *(torch.tensor(each, requires_grad=True) for each in inputs)).verdict != "fail"
+
+
+def test_a_built_in_whose_gradient_is_wrong_fails_however_little_it_does_to_the_loss():
+    def overwritten(x):
+        return 1e3 + 1e-6 * F.max_unpool1d(x, torch.tensor([[[0, 0, 3]]]), 2)
+
+    assert check_function(overwritten, torch.randn(1, 1, 3, requires_grad=True)).verdict == "fail"
+
+
 @given(st.integers(0, 999))
 def test_the_distance_is_symmetric_and_at_most_one(seed):
     g, n = ({"x": t} for t in torch.randn(2, 7, generator=torch.Generator().manual_seed(seed)))

@@ -80,7 +80,7 @@ def finding_of(measurement: Measurement, gap: Gap) -> Finding:
 
 
 def agreement(link: Link, directions: int) -> float:
-    """The real gradient has rounding of its own. Along more directions a small fault hides as seldom in a wider slack."""
+    """The real gradient has rounding of its own. With more directions a wider slack hides a fault no more often."""
     return AGREEMENT * (max(1, directions - 1) if link is Link.WHOLE else 1)
 
 

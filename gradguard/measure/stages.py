@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from gradguard.constants import AGREEMENT, AUDIT_EVERY, MARGIN, STEP_RATIO
+from gradguard.constants import AGREEMENT, AUDIT_EVERY, MARGIN, STEP_RATIO, TARGET
 from gradguard.errors import Abort
 from gradguard.measure.bench import Bench
 from gradguard.measure.comparison import Comparison
@@ -43,6 +43,8 @@ class Record:
     """Of each comparison of all entries."""
     cuts: Cuts = field(default_factory=Cuts)
     unseen_exit: Effect | None = None
+    is_far_off: bool = False
+    """The real gradient has missed its screen by far more than rounding would."""
     is_partial: bool = False
     """Not every tensor behind a fault was measured."""
 
@@ -86,6 +88,7 @@ def _screen_the_real_gradient(state: Record, profile: Profile, names: list[str])
         state.reference, state.found = reference, [*state.found, *found]
         idle = {name: Gap(norm, norm, 0.0, error=norm) for name in profile.idle for norm in [profile.norm[name]]}
         state.found.append(Measurement(Link.RUN, idle, Probe.EXACT, is_confirmed=False))
+    state.is_far_off = any(TARGET * gap.unit < MARGIN * gap.size for each in found for gap in each.gaps.values())
     return is_enough
 
 
@@ -102,7 +105,11 @@ def _check_the_chain(state: Record, names: list[str]) -> Profile:
     )
     if not state.has_fault:
         state.reference = Reference(bench.wide, excuses=standing_excuses(bench) | alone.excuses)
-        _check_the_rule(state, profile, names, norms, alone)
+        if state.is_far_off and not (comparison.apart or state.reference.excuses):  # the rule would miss as well
+            state.reference = replace(state.reference, held=bench.exempt_cuts.union(bench.reported_cuts))
+            _inspect_and_confirm(state, profile, names, norms, alone)
+        else:
+            _check_the_rule(state, profile, names, norms, alone)
         _look_closer(state, profile, norms, alone)
     bench.hints.needs_backward = bench.is_coarse or bench.peers.any(bool(state.reference and state.reference.excuses))
     if state.has_fault:
