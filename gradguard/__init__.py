@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from gradguard.errors import BrokenGradientError, GradGuardWarning
     from gradguard.hosts.loop.guard import LoopGuard
     from gradguard.hosts.recheck import recheck
+    from gradguard.hosts.script.watch import watch
     from gradguard.hosts.transformers import TransformersGuard as TransformersGuard
     from gradguard.outputs.webhook import Webhook
     from gradguard.replay.context import is_checking
@@ -36,6 +37,7 @@ __all__ = [
     "jacobian",
     "numerical_jacobian",
     "recheck",
+    "watch",
 ]
 
 """``TransformersGuard`` is public too. It is left out so that ``import *`` works without ``transformers``."""
@@ -59,6 +61,8 @@ def __getattr__(name: str) -> Any:
     """TensorBoard and the command import this package, and must not wait for PyTorch or for a trainer's package."""
     if name not in __all__ and name not in _TRAINERS:
         raise AttributeError(f"module 'gradguard' has no attribute {name!r}")
+    if name == "watch":  # it waits for the script to import PyTorch, which reads the environment
+        return importlib.import_module("gradguard.hosts.script.watch").watch
     for home, names in _CORE.items():  # all at once, so that no import is left for the middle of a step
         module = importlib.import_module(f"gradguard.{home}")
         globals().update({each: getattr(module, each) for each in names})

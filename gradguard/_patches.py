@@ -1,12 +1,13 @@
-"""Changes to PyTorch's private state that last for one replay, and are then undone."""
+"""Changes to PyTorch's private state that last for one replay or recording, and are then undone."""
 
 import ctypes
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import partial
-from types import BuiltinMethodType
+from types import BuiltinMethodType, CellType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -85,6 +86,75 @@ def intercepting_functions(
             del base.apply
             if is_native:
                 base.apply = native
+
+
+@contextmanager
+def lowest_function_mode(mode: Any) -> Iterator[None]:
+    """The script's own modes come and go above it. Only that of the default device insists on being lower."""
+
+    def change(edit: Callable[[list[Any]], list[Any]]) -> None:
+        modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+        for each in edit(modes[::-1]):
+            torch._C._push_on_torch_function_stack(each)
+
+    thread = threading.get_ident()
+    change(lambda modes: sorted([mode, *modes], key=lambda each: type(each).__name__ != "DeviceContext"))
+    try:
+        yield
+    finally:
+        if threading.get_ident() == thread:
+            change(lambda modes: [each for each in modes if each is not mode])
+
+
+DYNAMO = "torch._dynamo"
+
+
+@contextmanager
+def intercepting_compiled_code(begin: Callable[[FrameType], Callable[[Any], None] | None]) -> Iterator[None]:
+    """A compiled function is a closure that nothing can wrap, so it is found out by two helpers that it calls.
+
+    ``begin`` gets the frame that has called the first, and may return what is to be given that frame's result.
+    """
+    frames: Any = sys.modules.get(f"{DYNAMO}.eval_frame")
+    if frames is None:
+        yield
+        return
+    stance, switch = frames._callback_from_stance, frames._maybe_set_eval_frame
+
+    def enter(callback: Any) -> Any:
+        door = sys._getframe(1)
+        if (end := begin(door)) is None:
+            return stance(callback)
+
+        def leave(prior: Any) -> Any:
+            if sys._getframe(1) is door:
+                frames._maybe_set_eval_frame = switch
+                end(None) if sys.getprofile() else sys.setprofile(hear)
+            return switch(prior)
+
+        def hear(frame: FrameType, event: str, value: Any) -> None:
+            if frame is door and event == "return":
+                sys.setprofile(None)
+                end(value)
+
+        frames._maybe_set_eval_frame = leave
+        return stance(callback)
+
+    frames._callback_from_stance = enter
+    try:
+        yield
+    finally:
+        frames._callback_from_stance = stance
+
+
+def function_running_in(frame: FrameType, variables: dict[str, Any]) -> Any:
+    cells = tuple(CellType(variables[name]) if name in variables else CellType() for name in frame.f_code.co_freevars)
+    return FunctionType(frame.f_code, frame.f_globals, closure=cells)
+
+
+def attribute_slots(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where it keeps its plain attributes, its buffers and its parameters."""
+    return [vars(module), module._buffers, module._parameters]
 
 
 def is_bound_apply(value: Any) -> bool:

@@ -19,7 +19,7 @@ _PROBLEM = "problem:"
 
 class Allowances:
     def __init__(self, entries: Iterable[Any] = ()) -> None:
-        entries = list(entries)
+        entries = self.entries = list(entries)
         for entry in entries:
             if not (isinstance(entry, str) or _is_allowable(entry)):
                 raise TypeError(

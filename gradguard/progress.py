@@ -3,13 +3,27 @@
 import logging
 import sys
 import time
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 log = logging.getLogger("gradguard")
 
 PATIENCE = 5.0
 """Seconds of silence before a long piece of work says how far it is."""
+
+_streams: list[Any] = []
+
+
+@contextmanager
+def only_to(stream: Any) -> Iterator[None]:
+    """Keep out of a script's logs, and of its filters for warnings. None stands for today's standard error."""
+    _streams.append(stream)
+    try:
+        yield
+    finally:
+        _streams.pop()
 
 
 def above_progress_bars() -> AbstractContextManager[Any]:
@@ -35,9 +49,23 @@ if log.level == logging.NOTSET:
 
 
 def say(text: str, level: int = logging.INFO) -> None:
-    if log.isEnabledFor(level):
+    if _streams:
+        _print(f"gradguard: {text}")
+    elif log.isEnabledFor(level):
         with above_progress_bars():
             log.log(level, "gradguard: %s", text)
+
+
+def show_warning(text: str, category: type[Warning]) -> None:
+    if _streams:
+        return _print(f"{category.__name__}: gradguard: {text}")
+    with above_progress_bars():  # no line of the user's is running, and one of ours would say nothing
+        return warnings.warn_explicit(f"gradguard: {text}", category, "<GradGuard>", 0, "gradguard")
+
+
+def _print(line: str) -> None:
+    with above_progress_bars(), suppress(OSError, ValueError):  # it may have been closed
+        print(line, file=_streams[-1] or sys.stderr, flush=True)
 
 
 class Progress:

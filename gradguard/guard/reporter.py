@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from gradguard.outputs import findings
 from gradguard.outputs.alerts import Alert, send_alerts
 from gradguard.outputs.board import Board, problem_scalars, scalars
 from gradguard.outputs.recorder import Recorder
-from gradguard.progress import above_progress_bars, say
+from gradguard.progress import say, show_warning
 from gradguard.report import Cut, Report
 
 _NO_BACKWARD = "The guard saw no backward pass in a batch that was due."
@@ -61,9 +60,7 @@ class Reporter:
 
     def warn(self, text: str) -> None:
         if self._speaks:
-            with above_progress_bars():
-                # No line of the user's is running, and one of ours would say nothing.
-                warnings.warn_explicit(f"gradguard: {text}", GradGuardWarning, "<GradGuard>", 0, "gradguard")
+            show_warning(text, GradGuardWarning)
 
     def publish(self, report: Report, coverage: float, overhead: float, *, ends_run: bool, blind: bool = False) -> None:
         told = self._told

@@ -42,6 +42,10 @@ class Schedule:
         """The batch that was due had no gradient, so the early checks that are left move back by one."""
         self._idle += 1
 
+    def may_claim(self, batch: int) -> bool:
+        """Whether a later batch will be due, if the check that is owed now is made."""
+        return batch >= self.next_batch if self._every is None else batch % self._every == 0
+
     def trained(self, seconds: float) -> None:
         self.training_seconds += seconds
         self._steps.append(seconds)
@@ -72,6 +76,10 @@ class Schedule:
     @property
     def overhead(self) -> float:
         return (self.check_seconds + self.watch_seconds) / max(self.training_seconds, 1e-9)
+
+    def costs(self) -> tuple[float, float]:
+        """Seconds for the latest check, and for a usual step."""
+        return self._checks[-1] if self._checks else 0.0, median(self._steps or [0.0])
 
     @property
     def is_in_debt(self) -> bool:

@@ -1,20 +1,21 @@
 """A report as JSON."""
 
 from math import isfinite
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gradguard.report import Report, Site
+if TYPE_CHECKING:  # the command loads no NumPy before the script has set its environment
+    from gradguard.report import Report, Site
 
 
 def _number(value: float) -> float | None:
     return value if isfinite(value) else None
 
 
-def _site(site: Site) -> dict[str, Any]:
+def _site(site: "Site") -> dict[str, Any]:
     return {"module": site.module, "operation": site.operation, "location": site.location}
 
 
-def as_json(report: Report, most: int | None = None) -> dict[str, Any]:
+def as_json(report: "Report", most: int | None = None) -> dict[str, Any]:
     """Each list is cut to ``most`` items, and unknown figures become null."""
     broken = list(report.broken.items())[:most]
     return {
@@ -38,3 +39,8 @@ def as_json(report: Report, most: int | None = None) -> dict[str, Any]:
         "notes": list(report.notes[:most]),
         "evidence": report.evidence,
     }
+
+
+def as_posted(report: "Report", most: int | None = None) -> dict[str, Any]:
+    problems = [{**vars(problem), "parameters": problem.parameters[:most]} for problem in report.problems]
+    return {**as_json(report, most), "problems": problems}

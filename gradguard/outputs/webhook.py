@@ -7,11 +7,13 @@ import time
 import urllib.error
 import urllib.request
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from gradguard.outputs.plain import as_json
-from gradguard.report import Report
+from gradguard.outputs.plain import as_posted
+
+if TYPE_CHECKING:
+    from gradguard.report import Report
 
 LONGEST_TEXT = 4000
 """Slack advises at most 4,000 characters, and Mattermost splits posts at 16,383."""
@@ -49,10 +51,8 @@ class Webhook:
     def __repr__(self) -> str:
         return "Webhook(<secret>)"
 
-    def __call__(self, report: Report) -> None:
-        problems = [{**vars(problem), "parameters": problem.parameters[:LONGEST_LIST]} for problem in report.problems]
-        fields = {**as_json(report, LONGEST_LIST), "problems": problems}
-        body = json.dumps({"text": chat_text(report), "report": fields}).encode()
+    def __call__(self, report: "Report") -> None:
+        body = json.dumps({"text": chat_text(report), "report": as_posted(report, LONGEST_LIST)}).encode()
         # Alerts run in daemon threads. This one is not, and keeps the process alive for as long as a delivery may take.
         done, longest = threading.Event(), (self._retries + 1) * self._timeout + self._retries * LONGEST_WAIT
         threading.Thread(target=done.wait, args=(longest,), name=_KEEPER, daemon=False).start()
@@ -92,7 +92,7 @@ def wait_for_webhooks() -> bool:
     return bool(keepers)
 
 
-def chat_text(report: Report) -> str:
+def chat_text(report: "Report") -> str:
     """The message in a code block that nothing in it can close, with every kind of mention defused."""
     text = html.escape(str(report), quote=False)  # Slack reads <!channel> even in code
     text = text.replace("@", "@" + _INVISIBLE).replace("`", "'")

@@ -40,7 +40,8 @@ class LoopOptimizers:
             hooks.remove()
 
     def _hook(self, optimizer: Any) -> None:
-        if not self.steps.hook(optimizer, self._hooks.setdefault(id(optimizer), Patches())):
+        hooks = self._hooks[id(optimizer)] = Patches()
+        if not self.steps.hook(optimizer, hooks):
             self.without_hooks.append(optimizer)
 
     def _count(self, optimizer: Any) -> None:
@@ -51,9 +52,12 @@ class LoopOptimizers:
 
     def _meet(self, optimizer: Any) -> None:
         """An optimizer's own hooks come after those of the process, so a new one is heard from this very step on."""
-        is_known = id(optimizer) in self._hooks or id(optimizer) in self._strangers
-        if is_known or self.steps.is_stepping or not self._may_adopt():
-            return
+        is_known = id(optimizer) in self._strangers or any(each is optimizer for each in self._host.optimizers())
+        if not (is_known or self.steps.is_stepping) and self._may_adopt():
+            self.adopt(optimizer)
+
+    def adopt(self, optimizer: Any) -> None:
+        self._strangers.pop(id(optimizer), None)
         trained = {id(parameter) for parameter in self._host.model.parameters() if parameter.requires_grad}
         held = trained.intersection(map(id, parameters_of([optimizer])))
         if not held or innermost(optimizer) is not optimizer:

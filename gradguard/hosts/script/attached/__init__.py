@@ -1,0 +1,1 @@
+"""The guards that trainers get, which leave no trace in their checkpoints."""

@@ -1,0 +1,1 @@
+"""Recover the step of a script from its loss, as a function that can run again."""

@@ -1,0 +1,225 @@
+"""Stand between the script and PyTorch while a check is owed, and nowhere inside a module, a kernel or compiled code.
+
+A function mode would switch off the fast path of attention layers, and Dynamo would trace it.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from gradguard import _patches, _torch
+from gradguard.guard.device import is_capturing
+from gradguard.guard.patches import Patches
+from gradguard.hosts.script.recovery.entries import Entry
+from gradguard.hosts.script.recovery.frames import place_of, variables_of
+from gradguard.hosts.script.recovery.recording import Recording
+from gradguard.progress import log
+from gradguard.replay.calls import methods, writes_first_argument
+from gradguard.replay.context import is_checking
+from gradguard.step.step import Start
+from gradguard.tensors import EPSILON, tensors_in
+
+_GIVE_NO_TENSOR = frozenset(methods("size dim numel stride item tolist is_floating_point is_contiguous __len__"))
+_VIEWS = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
+"""The attributes of a tensor that are made of its values."""
+_MARKS = frozenset({"register_hook", "requires_grad_", "requires_grad"})
+"""These change a tensor, and none of its values."""
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.recording, self.thread = recording, threading.get_ident()
+        self.is_on = self._is_busy = False
+        self.error: Exception | None = None
+        self._doors: ExitStack | None = None
+        self._pauses: list[object] = []
+        self._calls: list[tuple[Any, object]] = []
+        """The opaque call that is running, with its pause."""
+        self._trainers: set[type] = set()
+
+    def turn(self, *, on: bool) -> None:
+        if on != self.is_on:
+            self.is_on, self.error = on, None
+            self.recording.clear()
+            self._update()
+
+    def move_here(self) -> None:
+        """Training runs in this thread. The mode that is left behind in the other only passes calls on."""
+        self.turn(on=False)
+        self.thread, self._pauses, self._calls = threading.get_ident(), [], []
+
+    def pause(self) -> object:
+        self._pauses.append(pause := object())
+        self._update()
+        return pause
+
+    def resume(self, pause: object) -> None:
+        if pause in self._pauses:
+            self._pauses.remove(pause)
+            self._update()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        pause = self.pause() if threading.get_ident() == self.thread else None
+        try:
+            yield
+        finally:
+            self.resume(pause)
+
+    def enter_the_running_call(self) -> Any:
+        """It calls backward, so it is no part of a step. Returns it, if there is one."""
+        if not self._calls:
+            return None
+        callee, pause = self._calls[-1]
+        if isinstance(callee, nn.Module) and _torch.compiled_from(callee) is None:
+            self._trainers.add(type(callee))
+            self._calls.pop()
+            self.resume(pause)
+        return callee
+
+    def _update(self) -> None:
+        if self.is_on and not self._pauses:
+            self._doors = self._doors or self._install()
+        elif self._doors is not None:
+            doors, self._doors = self._doors, None
+            doors.close()
+
+    def _install(self) -> ExitStack:
+        doors, patches = ExitStack(), Patches()
+        doors.callback(patches.remove)
+        patches.wrap(nn.Module, "__call__", self._call)
+        patches.wrap(torch.jit.ScriptFunction, "__call__", self._call)
+        patches.wrap(Start, "rewinding", self._during_a_check)
+        doors.enter_context(_patches.intercepting_compiled_code(self._compiled_code_begins))
+        doors.enter_context(_patches.intercepting_functions(self._apply))
+        doors.enter_context(_patches.lowest_function_mode(self))
+        return doors
+
+    def _listens(self) -> bool:
+        is_ours = self._doors is not None and not self._is_busy and threading.get_ident() == self.thread
+        return is_ours and not (is_checking() or _torch.inside_functorch() or torch.is_inference_mode_enabled())
+
+    def _spared(self, work: Callable[..., Any], *args: Any) -> Any:
+        """The script must notice no trouble of ours."""
+        try:
+            with _torch.unobserved():
+                return None if is_capturing() else work(*args)
+        except Exception as error:
+            log.debug("a call could not be recorded", exc_info=True)
+            self.error = error.with_traceback(None)
+            return None
+
+    # PyTorch's functions.
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _GIVE_NO_TENSOR or not self._listens():
+            return func(*args, **kwargs)
+        finish = self._spared(self._before_function, func, args, kwargs, sys._getframe(1))
+        self._is_busy = True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._is_busy = False
+        if finish is not None:
+            self._spared(finish, result)
+        return result
+
+    def _before_function(self, func: Any, args: Any, kwargs: Any, frame: FrameType) -> Callable[[Any], None] | None:
+        recording, name = self.recording, getattr(func, "__name__", "")
+        if func is _torch.SET_GRAD_ENABLED and torch.is_grad_enabled() and not args[0]:
+            recording.no_grad_at = place_of(frame)
+        is_setter = name == "__set__"
+        if is_setter or name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+            if name not in _VIEWS and not (is_setter and name in _MARKS):
+                return None
+        tensors = tensors_in((args, kwargs))
+        if not any(map(recording.depends_on_a_weight, tensors)):
+            return None
+        writes = is_setter or name in _MARKS or writes_first_argument(func) or kwargs.get("inplace")
+        if not (targets := tensors_in(args[:1] if writes else kwargs.get("out"))):
+            entry = recording.begin(func, tensors, opaque=False)
+            if kwargs.get("generator") is None and not any(type(value) is torch.Generator for value in args):
+                return partial(self._after_function, entry, (args, kwargs), frame)
+            recording.describe(entry, (args, kwargs), frame)
+            return partial(recording.end, entry)
+        if targets[0].dtype not in EPSILON:
+            return None
+        is_tracked = torch.is_grad_enabled() and name not in _MARKS and any(t.requires_grad for t in tensors)
+        if (owner := recording.owner_of(targets[0], frame, is_tracked=is_tracked)) is None:
+            if name not in _MARKS:
+                recording.new_window()
+            return None
+        entry = recording.begin(func, tensors, opaque=False)
+        recording.describe(entry, (args, kwargs), frame)
+        return partial(recording.end, entry, owner=owner)
+
+    def _after_function(self, entry: Entry, arguments: Any, frame: FrameType, result: Any) -> None:
+        """An index, a mask or a number is a constant to the calls that take it."""
+        if any(tensor.dtype in EPSILON for tensor in tensors_in(result)):
+            self.recording.describe(entry, arguments, frame)
+            self.recording.end(entry, result)
+
+    # Opaque calls.
+
+    def _call(self, original: Callable[..., Any], callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(callee) in self._trainers:
+            return original(callee, *args, **kwargs)
+        return self._apply(callee, partial(original, callee), args, kwargs)
+
+    def _apply(self, callee: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._listens():
+            return call(*args, **kwargs)
+        finish, result = self._open(callee, args, kwargs, sys._getframe(1)), None
+        try:
+            result = call(*args, **kwargs)
+        finally:
+            finish(result)
+        return result
+
+    def _open(self, callee: Any, args: Any, kwargs: Any, frame: FrameType) -> Callable[[Any], None]:
+        self._calls.append(call := (callee, self.pause()))
+        entry = self._spared(self._before_opaque, callee, (args, kwargs), frame)
+        listener = entry and entry.snapshot and entry.snapshot.listener
+        if listener:
+            listener.turn(on=True)
+
+        def finish(result: Any) -> None:
+            if listener:
+                listener.turn(on=False)
+            if self._calls and self._calls[-1] is call:
+                self._calls.pop()
+                if entry is not None and self.is_on:
+                    self._spared(self.recording.end, entry, result)
+                self.resume(call[1])
+
+        return finish
+
+    def _before_opaque(self, callee: Any, arguments: Any, frame: FrameType) -> Entry:
+        entry = self.recording.begin(callee, tensors_in(arguments), opaque=True)
+        self.recording.describe(entry, arguments, frame)
+        self.recording.save_state(entry)
+        return entry
+
+    def _compiled_code_begins(self, frame: FrameType) -> Callable[[Any], None] | None:
+        if not (_torch.is_compile_wrapper(frame) and self._listens() and frame.f_back):
+            return None
+        variables = variables_of(frame)
+        callee = _patches.function_running_in(frame, variables)
+        return self._open(callee, variables["args"], variables["kwargs"], frame.f_back)
+
+    @contextmanager
+    def _during_a_check(self, original: Callable[..., Any], *args: Any) -> Iterator[Any]:
+        """The script may make one of its own."""
+        with self.paused(), original(*args) as rewinder:
+            yield rewinder
