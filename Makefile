@@ -60,6 +60,7 @@ install-check:
 
 libraries: .venv-libraries/.ready
 	.venv-libraries/bin/python -m benchmarks.libraries $(ARGS)
+	$(if $(ARGS),,.venv-libraries/bin/python -m benchmarks.libraries.unedited)
 
 wrong-gradients: .venv-libraries/.ready .venv-kernels/.ready
 	.venv-libraries/bin/python -m benchmarks.libraries.wrong_gradients

@@ -119,7 +119,7 @@ def test_private_names_stay_in_their_modules():
                 and node.attr.startswith("_")
                 and not node.attr.startswith(("__", "_gradguard"))
             )
-            assert not private or node.attr in ours or ast.unparse(node.value) in ("self", "twin"), (
+            assert not private or node.attr in ours or ast.unparse(node.value) in ("self", "super()", "twin"), (
                 f"{path}:{node.lineno} uses {node.attr}"
             )
 

@@ -2,7 +2,9 @@
 
 SCRIPTS = {}
 
-SCRIPTS["a loop with logs and an evaluation"] = 6, """
+SCRIPTS["a loop with logs and an evaluation"] = (
+    6,
+    """
 model = mlp(8, 4, Fused(), nn.BatchNorm1d(8), nn.Dropout(0.1))
 optimizer, total = torch.optim.AdamW(model.parameters()), 0.0
 for step in range(5):
@@ -14,9 +16,12 @@ for step in range(5):
     update(optimizer, loss)
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 show(model)
-"""
+""",
+)
 
-SCRIPTS["a GAN with spectral norm, whose noise and labels are filled in place"] = 10, """
+SCRIPTS["a GAN with spectral norm, whose noise and labels are filled in place"] = (
+    10,
+    """
 maker, critic = mlp(4, 8, Fused(), nn.BatchNorm1d(8)), mlp(8, 1)
 nn.utils.spectral_norm(critic[0])
 for_maker, for_critic = torch.optim.Adam(maker.parameters()), torch.optim.Adam(critic.parameters())
@@ -29,9 +34,12 @@ for _ in range(5):
     for_critic.step()
     update(for_maker, F.binary_cross_entropy_with_logits(critic(fake), label.fill_(1)))
 show(maker, critic)
-"""
+""",
+)
 
-SCRIPTS["a gradient penalty, and a critic that is frozen in turn"] = 8, """
+SCRIPTS["a gradient penalty, and a critic that is frozen in turn"] = (
+    8,
+    """
 maker, critic = mlp(4, 8, Fused()), mlp(8, 1)
 for_maker, for_critic = torch.optim.Adam(maker.parameters()), torch.optim.Adam(critic.parameters())
 for step in range(6):
@@ -45,9 +53,12 @@ for step in range(6):
         critic.requires_grad_(False)
         update(for_maker, -critic(maker(torch.randn(16, 4))).mean())
 show(maker, critic)
-"""
+""",
+)
 
-SCRIPTS["episodes, with an environment that reuses its array"] = 8, """
+SCRIPTS["episodes, with an environment that reuses its array"] = (
+    8,
+    """
 class Agent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -62,13 +73,17 @@ for episode in range(5):
         action = choice.sample()
         state[0] += action.item() - 0.5 + random.gauss(0, 0.1)
         agent.saved.append((choice.log_prob(action), value, -abs(float(state[0]))))
-    losses = [-score * (gain - value.item()) + F.smooth_l1_loss(value, torch.tensor([gain])) for score, value, gain in agent.saved]
-    update(optimizer, torch.stack(losses).sum())
+    losses = [-score * (gain - value.item()) for score, value, gain in agent.saved]
+    losses += [F.smooth_l1_loss(value, torch.tensor([gain])).view(1) for _, value, gain in agent.saved]
+    update(optimizer, torch.stack([loss.sum() for loss in losses]).sum())
     del agent.saved[:]
 show(agent)
-"""
+""",
+)
 
-SCRIPTS["a rollout into buffers, and then several epochs"] = 5, """
+SCRIPTS["a rollout into buffers, and then several epochs"] = (
+    5,
+    """
 actor, spread = mlp(3, 1, Fused()), nn.Parameter(torch.zeros(1))
 optimizer = torch.optim.Adam([*actor.parameters(), spread])
 states, actions, old = torch.zeros(32, 3), torch.zeros(32, 1), torch.zeros(32, 1)
@@ -80,12 +95,16 @@ for _ in range(2):
             actions[t] = policy.sample()
             old[t] = policy.log_prob(actions[t])
     for rows in np.random.permutation(32).reshape(2, 16):
-        ratio = (torch.distributions.Normal(actor(states[rows]), spread.exp()).log_prob(actions[rows]) - old[rows]).exp()
+        policy = torch.distributions.Normal(actor(states[rows]), spread.exp())
+        ratio = (policy.log_prob(actions[rows]) - old[rows]).exp()
         update(optimizer, -torch.min(ratio * states[rows, :1], ratio.clamp(0.8, 1.2) * states[rows, :1]).mean())
 show(actor, spread)
-"""
+""",
+)
 
-SCRIPTS["a target network that follows by hand"] = 4, """
+SCRIPTS["a target network that follows by hand"] = (
+    4,
+    """
 import copy
 online = mlp(4, 2, Fused())
 target, optimizer = copy.deepcopy(online), torch.optim.RMSprop(online.parameters())
@@ -98,9 +117,12 @@ for _ in range(5):
     for old, new in zip(target.parameters(), online.parameters()):
         old.data.lerp_(new.data, 0.1)
 show(online, target)
-"""
+""",
+)
 
-SCRIPTS["writes in place, into zeros and through views"] = 6, """
+SCRIPTS["writes in place, into zeros and through views"] = (
+    6,
+    """
 cell, head = nn.GRUCell(3, 4), nn.Linear(4, 2)
 optimizer = torch.optim.SGD([*cell.parameters(), *head.parameters()], 0.1)
 for _ in range(5):
@@ -116,9 +138,12 @@ for _ in range(5):
     loss /= 4
     update(optimizer, loss)
 show(cell, head)
-"""
+""",
+)
 
-SCRIPTS["truncated backprop through time"] = 6, """
+SCRIPTS["truncated backprop through time"] = (
+    6,
+    """
 rnn, head, hidden = nn.LSTM(3, 4), nn.Linear(4, 3), None
 optimizer = torch.optim.Adam([*rnn.parameters(), *head.parameters()])
 for _ in range(5):
@@ -127,9 +152,12 @@ for _ in range(5):
     update(optimizer, F.mse_loss(head(Skew.apply(nn.utils.rnn.pad_packed_sequence(packed)[0])), x))
     hidden = tuple(part.detach() for part in hidden)
 show(rnn, head)
-"""
+""",
+)
 
-SCRIPTS["bare tensors, a generator of their own and an update by hand"] = 3, """
+SCRIPTS["bare tensors, a generator of their own and an update by hand"] = (
+    3,
+    """
 draws = torch.Generator().manual_seed(1)
 table, weights = torch.randn(9, 4, generator=draws), [torch.randn(8, 6) / 3, torch.randn(6, 9) / 3]
 for tensor in (table, *weights):
@@ -145,9 +173,12 @@ for _ in range(5):
     for tensor in (table, *weights):
         tensor.data += -0.1 * tensor.grad
 show(table, *weights)
-"""
+""",
+)
 
-SCRIPTS["a method in place of forward, with noise and a tied weight"] = 7, """
+SCRIPTS["a method in place of forward, with noise and a tied weight"] = (
+    7,
+    """
 class Autoencoder(nn.Module):
     def __init__(self):
         super().__init__()
@@ -164,9 +195,12 @@ def main():
         update(optimizer, model.loss(torch.randn(16, 6)))
     show(model)
 main()
-"""
+""",
+)
 
-SCRIPTS["an auxiliary loss in an attribute, and features from hooks"] = 6, """
+SCRIPTS["an auxiliary loss in an attribute, and features from hooks"] = (
+    6,
+    """
 class Router(nn.Linear):
     def forward(self, x):
         self.balance = (out := super().forward(x)).softmax(1).mean(0).square().sum()
@@ -179,9 +213,12 @@ for _ in range(5):
     loss = model(torch.randn(16, 8)).square().mean()
     update(optimizer, loss + model[3].balance + features[1].abs().mean() + features[2].square().mean())
 show(model)
-"""
+""",
+)
 
-SCRIPTS["an image that is optimized through a frozen network, with L-BFGS"] = 1, """
+SCRIPTS["an image that is optimized through a frozen network, with L-BFGS"] = (
+    1,
+    """
 class Content(nn.Module):
     def forward(self, x):
         self.loss = (x - 0.3).square().mean()
@@ -199,9 +236,12 @@ def closure():
 for _ in range(2):
     optimizer.step(closure)
 show(image)
-"""
+""",
+)
 
-SCRIPTS["objects that go from one module to the next"] = 8, """
+SCRIPTS["objects that go from one module to the next"] = (
+    8,
+    """
 import collections, dataclasses
 @dataclasses.dataclass
 class Encoded:
@@ -220,9 +260,12 @@ for _ in range(5):
     decoder(encoder(batch), into=(outputs := {}))
     update(optimizer, outputs["logits"].square().mean())
 show(encoder, decoder)
-"""
+""",
+)
 
-SCRIPTS["a module that is called in two modes, and one with a hidden state"] = 8, """
+SCRIPTS["a module that is called in two modes, and one with a hidden state"] = (
+    8,
+    """
 class Leaky(nn.Module):
     def __init__(self):
         super().__init__()
@@ -239,9 +282,12 @@ for _ in range(5):
         last = leaky(noisy)
     update(optimizer, (last - calm).square().mean())
 show(model, leaky)
-"""
+""",
+)
 
-SCRIPTS["autocast, a scaler, accumulation and clipping"] = 4, """
+SCRIPTS["autocast, a scaler, accumulation and clipping"] = (
+    4,
+    """
 model, scaler = mlp(8, 4, Fused()), torch.amp.GradScaler("cpu", init_scale=256.0)
 optimizer = torch.optim.AdamW(model.parameters())
 for step in range(8):
@@ -255,17 +301,23 @@ for step in range(8):
         scaler.update()
         optimizer.zero_grad()
 show(model)
-"""
+""",
+)
 
-SCRIPTS["weights in bfloat16"] = 4, """
+SCRIPTS["weights in bfloat16"] = (
+    4,
+    """
 model = mlp(8, 4, Fused()).bfloat16()
 optimizer = torch.optim.AdamW(model.parameters(), 0.03)
 for _ in range(5):
     update(optimizer, model(torch.randn(16, 8).bfloat16()).float().square().mean())
 show(model)
-"""
+""",
+)
 
-SCRIPTS["checkpoints outside any module"] = 12, """
+SCRIPTS["checkpoints outside any module"] = (
+    12,
+    """
 from torch.utils.checkpoint import checkpoint
 first, second, third = mlp(4, 4), mlp(4, 4, Fused(), nn.Dropout(0.2)), mlp(4, 4, nn.Dropout(0.2))
 optimizer = torch.optim.Adam(nn.ModuleList([first, second, third]).parameters())
@@ -273,18 +325,24 @@ for _ in range(5):
     hidden = checkpoint(second, first(torch.randn(16, 4)), use_reentrant=True)
     update(optimizer, checkpoint(lambda x: third(x).sin(), hidden, use_reentrant=False).square().mean())
 show(first, second, third)
-"""
+""",
+)
 
-SCRIPTS["a frozen encoder on the fast path of attention"] = 4, """
+SCRIPTS["a frozen encoder on the fast path of attention"] = (
+    4,
+    """
 encoder = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval().requires_grad_(False)
 head = mlp(8, 1, Fused())
 optimizer = torch.optim.Adam(head.parameters())
 for _ in range(5):
     update(optimizer, head(encoder(torch.randn(4, 5, 8))).square().mean())
 show(head)
-"""
+""",
+)
 
-SCRIPTS["a backward pass from outputs, with their gradient"] = 4, """
+SCRIPTS["a backward pass from outputs, with their gradient"] = (
+    4,
+    """
 model = mlp(4, 3, Fused())
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for _ in range(5):
@@ -293,9 +351,12 @@ for _ in range(5):
     torch.autograd.backward([out, out.square().mean()], [out.detach().sin() / 16, None])
     optimizer.step()
 show(model)
-"""
+""",
+)
 
-SCRIPTS["fast weights, with a gradient through the inner step"] = 4, """
+SCRIPTS["fast weights, with a gradient through the inner step"] = (
+    4,
+    """
 model = mlp(1, 1)
 optimizer = torch.optim.Adam(model.parameters())
 for _ in range(5):
@@ -304,9 +365,12 @@ for _ in range(5):
     fast = {name: weight - 0.1 * step for (name, weight), step in zip(weights.items(), steps)}
     update(optimizer, F.mse_loss(Skew.apply(torch.func.functional_call(model, fast, x[1])), x[1].sin()))
 show(model)
-"""
+""",
+)
 
-SCRIPTS["a model that is its own trainer, with a lazy layer"] = 4, """
+SCRIPTS["a model that is its own trainer, with a lazy layer"] = (
+    4,
+    """
 class Learner(nn.Module):
     def __init__(self):
         super().__init__()
@@ -317,9 +381,12 @@ class Learner(nn.Module):
             update(self.optimizer, self.net(torch.randn(16, 4)).square().mean())
 (learner := Learner())(5)
 show(learner)
-"""
+""",
+)
 
-SCRIPTS["a new optimizer for each phase, and a default device"] = 4, """
+SCRIPTS["a new optimizer for each phase, and a default device"] = (
+    4,
+    """
 torch.set_default_device("cpu")
 model = mlp(4, 1, Fused())
 for part in (model[-1], model):
@@ -329,9 +396,12 @@ for part in (model[-1], model):
         update(optimizer, model(torch.randn(16, 4)).square().mean())
     torch.set_default_device(None)
 show(model)
-"""
+""",
+)
 
-SCRIPTS["training in a thread"] = 4, """
+SCRIPTS["training in a thread"] = (
+    4,
+    """
 import threading
 model = mlp(4, 1, Fused())
 def train(optimizer):
@@ -340,9 +410,12 @@ def train(optimizer):
 (thread := threading.Thread(target=train, args=[torch.optim.Adam(model.parameters())])).start()
 thread.join()
 show(model)
-"""
+""",
+)
 
-SCRIPTS["a compiled model and a compiled loss"] = 4, """
+SCRIPTS["a compiled model and a compiled loss"] = (
+    4,
+    """
 model = mlp(4, 2, Fused())
 fast, optimizer = torch.compile(model, backend="aot_eager"), torch.optim.Adam(model.parameters())
 @torch.compile(backend="aot_eager", fullgraph=True)
@@ -353,4 +426,5 @@ for _ in range(5):
     update(optimizer, loss_of(fast(x := torch.randn(16, 4)), x))
 print(dict(torch._dynamo.utils.counters["stats"]))
 show(model)
-"""
+""",
+)

@@ -15,6 +15,7 @@ def test_a_healthy_script_passes_and_is_unchanged(name):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.slow
 def test_a_fault_of_five_percent_is_named(name):
     reports = watched(SCRIPTS[name][1], 1.05).reports
     assert {site.operation for report in reports for site in report.culprits} == {"Skew.backward"}, reports

@@ -62,7 +62,6 @@ class ScriptGuard(Guard):
         """Of the batch that has begun, until its backward pass."""
         self._runs = self._hurries = self._updates = self._busy = 0
         self._is_inside = self._has_left = False
-        self._came_late = request.flags is None
         self._patches, self._outermost = Patches(), Patches()
         self._trainers = Trainers(self._asked, ledger, self._outputs, self._another_guard_comes_or_goes)
         self._trainers.attach_to_any(imports)
@@ -231,7 +230,7 @@ class ScriptGuard(Guard):
     def _look_around(self, roots: list[Tensor], frame: FrameType) -> None:
         """Where no optimizer says what is trained, any tensor that gets a gradient is."""
         leaves = [node.variable for node in nodes_behind(roots) if hasattr(node, "variable")]
-        if self._came_late and not self._runs:
+        if not self._runs:  # they may be older than the guard, or have come from another process
             self._optimizers.update((id(each), each) for each in optimizers_at_hand(frame))
         optimizers = [each for key, each in self._optimizers.items() if key not in self._adopted]
         optimizers = [each for each in optimizers if hasattr(each, "param_groups") and innermost(each) is each]

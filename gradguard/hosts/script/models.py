@@ -100,7 +100,7 @@ def optimizers_at_hand(frame: FrameType) -> list[Any]:
 
 
 def _variables(frame: FrameType) -> dict[int, tuple[str, Any]]:
-    """By ``id``, the modules, optimizers and trainable tensors that the running code has at hand, each under its shortest name."""
+    """By ``id``, the modules, optimizers and trainable tensors in the running code, each under its shortest name."""
     frames = [each for each in frames_from(frame) if is_users(each.f_code.co_filename)][::-1]
     scopes = [scope for each in frames for scope in (variables_of(each), each.f_globals)]
     pending = deque(
@@ -110,11 +110,13 @@ def _variables(frame: FrameType) -> dict[int, tuple[str, Any]]:
     seen: dict[int, Any] = {}
     while pending and len(seen) < MOST_OBJECTS:
         name, value, depth = pending.popleft()
-        kind = type(value)
+        kind: Any = type(value)
         if id(value) in seen or name.startswith("__") or name == "_":
             continue
         seen[id(value)] = value
-        if issubclass(kind, nn.Module | Optimizer) or (issubclass(kind, Tensor) and value.requires_grad and value.is_leaf):
+        if issubclass(kind, nn.Module | Optimizer) or (
+            issubclass(kind, Tensor) and value.requires_grad and value.is_leaf
+        ):
             found[id(value)] = type(value).__name__ if name == "self" else name.removeprefix("self."), value
         elif depth < DEEPEST and (kind is list or kind is tuple):
             pending += [(f"{name}.{key}", item, depth + 1) for key, item in enumerate(value[:MOST_ITEMS])]

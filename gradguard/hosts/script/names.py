@@ -44,6 +44,6 @@ def resolved(options: Options, models: nn.Module, *, is_strict: bool = True) -> 
 
 
 def _subclasses(base: type) -> Iterator[type]:
-    for kind in type.__subclasses__(base):
+    for kind in list[type](type.__subclasses__(base)):
         yield kind
         yield from _subclasses(kind)

@@ -104,6 +104,6 @@ def _guard_for(method: str) -> Any:
     if method == "fit":
         from gradguard.hosts.script.attached.lightning import Attached
     else:
-        from gradguard.hosts.script.attached.transformers import Attached  # type: ignore[assignment]
+        from gradguard.hosts.script.attached.transformers import Attached  # type: ignore[assignment,unused-ignore]
     random.setstate(state)
     return Attached

@@ -123,8 +123,13 @@ class Watch:
         self._leave()
 
 
+def _after_fork() -> None:
+    if Watch.current is not None:
+        Watch.current.leave_a_fork()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: Watch.current and Watch.current.leave_a_fork())
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def watch(*, log_dir: str | os.PathLike[str] | None = None, **options: Any) -> Watch:

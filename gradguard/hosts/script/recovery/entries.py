@@ -1,5 +1,6 @@
 """The data of a recording: calls, with a description in place of each argument that a replay must supply."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import NoneType
@@ -107,8 +108,8 @@ class Entry:
 
     def constants(self) -> Iterator[Constant]:
         for read in self.reads:
-            if type(read) is Constant or type(read) is Detached:
-                yield read if type(read) is Constant else read.constant
+            if isinstance(read, Constant | Detached):
+                yield read if isinstance(read, Constant) else read.constant
 
 
 def described(value: Any, describe: Callable[[Any], Any], is_known: Callable[[Tensor], bool], depth: int = 0) -> Any:
@@ -162,5 +163,6 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
 def _fill(target: Any, fields: dict[str, Any], items: dict[Any, Any]) -> None:
     """A class's own ``__setitem__`` may want what is not there yet."""
     getattr(target, "__dict__", {}).update(fields)
+    native: Any = OrderedDict if isinstance(target, OrderedDict) else dict
     for key, item in items.items():
-        next(base for base in type(target).__mro__ if not is_written_in_python(base)).__setitem__(target, key, item)  # type: ignore[attr-defined]
+        native.__setitem__(target, key, item)

@@ -30,7 +30,7 @@ class Program:
     ) -> None:
         """``nodes`` are those of the loss's graph, and ``trained`` has the ``id`` of each tensor that is checked."""
         self._trained, self._cotangents = trained, cotangents
-        self._roots = [recording.read(root) for root in roots]
+        self._roots: list[Any] = [recording.read(root) for root in roots]
         first = [read.entry for read in self._roots if type(read) is Result or type(read) is Hidden]
         # The graph also knows of a result that has gone from one module to the next through an attribute.
         if (entries := _ancestors([*first, *recording.makers_of(nodes)], through_cuts=False)) is None:
@@ -42,7 +42,9 @@ class Program:
             self._follow_cuts(entry.reads, entry.window, entries)
         self.entries = sorted(entries, key=lambda entry: entry.number)
         reads = [*self._roots, *(read for entry in self.entries for read in entry.reads)]
-        constants = dict.fromkeys(r.constant if type(r) is Detached else r for r in reads if type(r) in _GIVEN)
+        constants: dict[Any, None] = dict.fromkeys(
+            getattr(r, "constant", r) for r in reads if isinstance(r, Constant | Detached)
+        )
         self._require_whole(recording, constants)
         self._constants = [constant for constant in constants if not self._is_weight(constant.value)]
         self._hidden: dict[Entry, list[Hidden]] = {}
@@ -98,7 +100,7 @@ class Program:
             self._run(entry, supplied(entry.arguments, supply), results, see)
             for spent in last_uses.get(entry, ()):
                 del results[spent]
-        losses = [
+        losses: list[Tensor] = [
             supply(root).sum() if cotangent is None else (supply(root) * cotangent.detach().conj()).real.sum()
             for root, cotangent in zip(self._roots, self._cotangents, strict=True)
         ]
@@ -114,7 +116,7 @@ class Program:
             (root.result if type(root) is Detached else root).entry
             for root in self._roots
             if type(root) is not Constant
-        }  # type: ignore[union-attr]
+        }
         spent: dict[Entry, list[Entry]] = {}
         for entry in last.keys() - kept:
             spent.setdefault(last[entry], []).append(entry)
@@ -150,9 +152,6 @@ class Program:
             with _torch.unobserved():
                 self._cuts[cut] = same_bits(again.detach(), cut.constant.value.detach())
         return bool(self._cuts[cut])
-
-
-_GIVEN = (Constant, Detached)
 
 
 def _sources(entry: Entry, *, through_cuts: bool) -> Iterator[Entry]:

@@ -141,7 +141,7 @@ class Recording:
         if entry.is_tracked and entry.opaque:
             self._calls.append(entry)
             for node in [tensor.grad_fn for tensor in results if tensor.grad_fn is not None][:1]:
-                node.metadata.setdefault("gradguard", []).append(entry)
+                node.metadata.setdefault("gradguard", []).append(entry)  # type: ignore[attr-defined]
         elif not entry.is_tracked:
             share = MOST_UNTRACKED // MOST_CALLS
             size = sum(c.value.nbytes for c in entry.constants() if type(c.value) is Tensor and is_plain(c.value))
@@ -156,7 +156,7 @@ class Recording:
         storage = target.untyped_storage() if is_plain(target) else None
         if target.grad_fn is not None:
             read = self.read(target)
-            made_by = None if type(read) is Constant else read.entry
+            made_by = read.entry if isinstance(read, Result | Hidden) else None
             return (None if storage is None else self._owners.get(storage)) or made_by
         if storage is None or (target.requires_grad and self.result_of(target) is None):
             return None
