@@ -153,7 +153,7 @@ class Comparison:
         size = max((error.size for error in errors), default=0.0)
         known = 0.0 if bench.hints.is_audit else bench.hints.only_rounding.get(name, 0.0) * abs(bench.replay.scale)
         if true_norm is not None and gap.backprop and (not bench.is_coarse or self.may_be_zero(name, true_norm)):
-            if name not in self.apart and self.may_be_zero(name, true_norm):
+            if not (self._has_no_wider or name in self.apart) and self.may_be_zero(name, true_norm):
                 size = gap.backprop  # it is what the forward's rounding makes of zero
             true_norm *= not (self._has_no_wider and true_norm <= MARGIN * size)
             zero = Gap(gap.backprop, gap.backprop, true_norm, error=size or min(gap.backprop, known / MARGIN))

@@ -125,7 +125,8 @@ def _joined(outputs: list[Tensor], cotangents: list[Tensor | None]) -> Tensor:
 
 def _sets_no_scale(values: Tensor) -> Tensor:
     """A quantiser's grid may follow the largest entry of each group, which is never one between its neighbours."""
-    between = torch.ones_like(values, dtype=torch.bool)
-    for form in (values, values.abs()) if values.dim() else ():
-        between &= (form - form.roll(1, -1)) * (form - form.roll(-1, -1)) < 0
-    return between if between.sum() >= 4 else torch.ones_like(between)
+    rows = torch.atleast_1d(values)
+    between, by_size = ((form - form.roll(1, -1)) * (form - form.roll(-1, -1)) < 0 for form in (rows, rows.abs()))
+    inside = (rows < rows.amax(-1, keepdim=True)) & (rows > rows.amin(-1, keepdim=True))  # in case rows are short
+    free = next((each for each in (between & by_size, inside) if each.sum() >= 4), torch.ones_like(inside))
+    return free.view(values.shape)
