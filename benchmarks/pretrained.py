@@ -15,7 +15,8 @@ from torch import nn
 from benchmarks.bfloat16 import products_in_float32
 from benchmarks.measure import counting_work, header, row
 from benchmarks.models import DEVICE, Batch, Classifier, LanguageModel, plant
-from gradguard import LoopGuard, Report
+from gradguard import LoopGuard, Report, is_checking
+from tests.helpers import Scale
 
 TEXT = (
     "A lighthouse keeper on the north coast kept bees behind the lamp room, out of the wind. Each spring he rowed the "
@@ -61,6 +62,11 @@ MODELS = {
 }
 
 
+def spoil_the_real_step(module: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    """Like a fault that exists only in 16 bits, it is not in any wider backward."""
+    return Scale.apply(output, 1.0 if is_checking() else 1.1)
+
+
 def train(model: nn.Module, batch: Batch, batches: int) -> tuple[list[Report], list[float]]:
     """The reports, and the time of each batch: the processor's on a CPU."""
     optimizer, seconds = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5), []
@@ -87,6 +93,7 @@ def pretrained_cost() -> None:
             "First check",
             "Later check",
             "A 5% fault, named",
+            "10% in the real backward alone",
             "Most runs of the step",
         )
         for name, pretrained in MODELS.items():
@@ -95,6 +102,9 @@ def pretrained_cost() -> None:
             model, batch = model.to(DEVICE).train(), tuple(part.to(DEVICE) for part in batch)
             with counting_work() as work:
                 (*passes, later), seconds = train(model, batch, 2 * EVERY)
+                with model.get_submodule(pretrained.faulty).register_forward_hook(spoil_the_real_step):
+                    (only_real,), _ = train(model, batch, 1)
+                del work[-1]
                 plant(model.get_submodule(pretrained.faulty), FAULT)
                 (failure,), (failing,) = train(model, batch, 1)
             assert later and all(passes), (passes, later)
@@ -102,4 +112,4 @@ def pretrained_cost() -> None:
             step = median(seconds[EVERY - 1 :: EVERY])
             costs = (f"{checked / step - 1:.1f}" for checked in (seconds[0], seconds[EVERY], failing))
             tensors = f"{len(later.checked)}, {len(later.unresolved)}"
-            row(name, tensors, f"{later.smallest_fault:.0%}", *costs, max(runs for runs, _ in work))
+            row(name, tensors, f"{later.smallest_fault:.0%}", *costs, only_real.verdict, max(runs for runs, _ in work))
