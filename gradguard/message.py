@@ -130,7 +130,7 @@ def describe_cut(cut: Cut) -> str:
 
 def effect_of(cut: Cut) -> str:
     if isnan(cut.share):
-        return "is a surrogate for a forward that is flat, and shapes the gradient"
+        return "is a surrogate gradient, for a forward that is flat almost everywhere"
     if cut.makes_gradient:
         return "makes most of the gradient"
     return f"removes about {percent(cut.share)} of the gradient"

@@ -203,7 +203,7 @@ def test_no_replay_takes_from_a_queue_that_another_thread_fills(load, host):
 
 
 def test_a_replay_does_not_wait_for_the_answer_to_a_request_that_it_has_dropped(load, monkeypatch):
-    monkeypatch.setattr("gradguard.step.understudies.PATIENCE", 0.1)
+    monkeypatch.setattr("gradguard.step.proxies.PATIENCE", 0.1)
     served = (
         "requests, answered = queue.Queue(), []\n"
         "def serve():\n while done := requests.get(): answered.append(0); done.set()\n"

@@ -9,7 +9,7 @@ from gradguard import _torch
 from gradguard.tensors import real_entries
 
 NO_GRADIENT = (
-    "no sampled parameter had a gradient, and none was due: the loss is flat there. "
+    "no sampled parameter had a gradient, and finite differences agree that the loss is flat. "
     "Look for a weight, a mask or an advantage that is always zero."
 )
 LONG = 96

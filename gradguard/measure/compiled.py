@@ -30,7 +30,7 @@ class _Compiled:
         self._bench, self._profile, self._replay = bench, profile, bench.replay
         local, real = bench.replay.run_compiled(Plan()).loss, bench.real.loss
         if bench.peers.any(not abs(local - real) <= MARGIN * bench.epsilon * abs(real)):
-            raise Abort("the compiled step gives another loss when it runs again.", ways_out=True)
+            raise Abort("the compiled step gives a different loss when it runs again.", ways_out=True)
         self._origin = self._total(local)
         reaches = [profile.reach(name) for name in bench.names if profile.norm[name]]
         self._digit = EPSILON[bench.tape.loss.dtype] * abs(self._origin)  # type: ignore[union-attr]

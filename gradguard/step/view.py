@@ -1,7 +1,7 @@
 """What a replay sees of the step's Python objects: each as it was before the real step.
 
 Most are rewound in place, and put back afterwards. What is not ours to rewind is left alone, and the replay gets a
-substitute: a twin for what another thread holds, and an understudy for a stream or a data store. A global that
+substitute: a twin for what another thread holds, and a proxy for a stream or a data store. A global that
 another thread names cannot be pointed at a substitute, so the functions beside it get a copy of their globals,
 and the classes and modules that hold those functions get detours.
 """
@@ -20,10 +20,10 @@ from gradguard.step.arrays import JournalledArray
 from gradguard.step.contents import Fingerprint, Frozen, Generator, Native, Resumable, layout_of
 from gradguard.step.detours import detour
 from gradguard.step.iterators import Item
+from gradguard.step.proxies import Irreversible, expecting_no_reply, for_shared_queue, for_store, for_stream
 from gradguard.step.reach import ATOMS, EMPTY, Reach
 from gradguard.step.scopes import Scopes, functions_in
 from gradguard.step.threads import OtherThreads
-from gradguard.step.understudies import Irreversible, expecting_no_reply, for_shared_queue, for_store, for_stream
 from gradguard.step.variables import Variable
 
 

@@ -24,7 +24,7 @@ class Irreversible(Abort):
         super().__init__(f"the step uses {path} in a way that cannot be undone or repeated.", ways_out=True)
 
 
-class Understudy:
+class Proxy:
     """Passes for an object of the original's class, and sends every use of it to ``answer(name)``."""
 
     __slots__ = ("_gradguard_answer", "_gradguard_kind")
@@ -47,12 +47,12 @@ class Understudy:
         return not hasattr(self._gradguard_kind, "__len__") or self._gradguard_answer("__len__")() > 0
 
 
-def _special(self: Understudy, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _special(self: Proxy, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return self._gradguard_answer(name)(*args, **kwargs)
 
 
 for _name in _SPECIAL.split():
-    setattr(Understudy, f"__{_name}__", partialmethod(_special, f"__{_name}__"))
+    setattr(Proxy, f"__{_name}__", partialmethod(_special, f"__{_name}__"))
 
 
 @contextmanager
@@ -76,7 +76,7 @@ def expecting_no_reply(path: str) -> Iterator[None]:
 
 def for_stream(
     stream: Any, path: Callable[[], str], items: list[Item] | None, dropped: Callable[[], None], *, rewound: bool
-) -> Understudy:
+) -> Proxy:
     """It repeats the real step's ``items`` and drops output. Unless the stream is ``rewound``, it refuses the rest."""
     remaining = iter(items or ())
 
@@ -91,17 +91,17 @@ def for_stream(
 
     def answer(name: str) -> Any:
         if name in ("__next__", "__iter__"):
-            return repeat if name == "__next__" else lambda: understudy
+            return repeat if name == "__next__" else lambda: proxy
         found = getattr(stream, name)
         if rewound or type(found) in ATOMS:
             return found
         return (lambda *args, **kwargs: dropped()) if name in _OUTPUT else refuse if callable(found) else refuse()
 
-    understudy = Understudy(stream, answer)
-    return understudy
+    proxy = Proxy(stream, answer)
+    return proxy
 
 
-def for_shared_queue(queue: Any, path: str) -> Understudy | None:
+def for_shared_queue(queue: Any, path: str) -> Proxy | None:
     """Other threads use it as they do the queue, and this one may take nothing out. None for any other stream."""
     replaying = threading.get_ident()
 
@@ -110,10 +110,10 @@ def for_shared_queue(queue: Any, path: str) -> Understudy | None:
             raise Irreversible(path)
         return getattr(queue, name)
 
-    return Understudy(queue, answer) if any(hasattr(type(queue), name) for name in _INPUT) else None
+    return Proxy(queue, answer) if any(hasattr(type(queue), name) for name in _INPUT) else None
 
 
-def for_store(store: Any, adopt: Callable[[Any], Any]) -> Understudy:
+def for_store(store: Any, adopt: Callable[[Any], Any]) -> Proxy:
     """It is copied only if the replay changes it, and ``adopt`` brings each item that it hands out within reach."""
     current = store
 
@@ -132,4 +132,4 @@ def for_store(store: Any, adopt: Callable[[Any], Any]) -> Understudy:
 
         return call if callable(found) else adopt(found)
 
-    return Understudy(store, answer)
+    return Proxy(store, answer)
