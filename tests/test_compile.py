@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from tests.helpers import FIRST, Fault, Net, Scale, assert_passes, harmless, sound_and_caught
+from tests.helpers import FIRST, Apply, Fault, Net, Scale, assert_passes, harmless, sound_and_caught
 
 
 class Block(nn.Module):
@@ -64,6 +64,17 @@ def test_compiled_dropout_under_bf16():
         broken=None,
         precision="bf16-mixed",
     )
+
+
+@pytest.mark.slow
+def test_compiled_dropout_in_bf16_with_the_eager_masks_leaves_no_bias_unresolved():
+    def build(factor):
+        fused = Apply(lambda x: x.sin() * x.sigmoid() + x / 3)  # so that the compiled loss rounds otherwise
+        return compiled(nn.Sequential(fused, Block(factor, only_compiled=True, dropout=0.3), nn.LayerNorm(32)))
+
+    with torch._inductor.config.patch(fallback_random=True):
+        sound = sound_and_caught(build, 1.3, broken=None, precision="bf16-mixed")
+    assert all(not report.unresolved and report.smallest_fault < 0.1 for report in sound.reports)
 
 
 def test_a_whole_compiled_lightning_module():

@@ -99,7 +99,7 @@ def _rule_on(name: str, findings: list[Finding], sample: Sample, *, is_undecided
         return Ruling(Status.SUSPECT, suspicions)
     links = {finding.link: finding for finding in findings}
     is_idle = name in sample.zero or any(finding.only_rounding for finding in findings)
-    if sample.redraws:
+    if sample.redraws and Link.RUN not in links:
         wanted = (Link.RULE,) if is_idle else (Link.RULE, Link.WHOLE)
     else:
         wanted = (Link.WHOLE,) if Link.WHOLE in links else (Link.RULE, Link.RUN)
@@ -151,6 +151,11 @@ def _why_hidden(sample: Sample, excused: Sequence[Excused], hidden: int, exercis
         )
     for each in (each for each in excused if each.kind is Kind.UNDECIDED):
         return f"{place(each.site)} is {percent(each.size)} off, which may be the error of a solver or a fault."
+    if sample.redraws:
+        return (
+            f"compiled code draws its own random numbers, and its rounding would hide a fault in {hidden} of "
+            f"{exercised} tensors. To check them, run a few steps with torch._inductor.config.fallback_random = True."
+        )
     return (
         f"rounding or a kink in the loss would hide a fault in {hidden} of {exercised} tensors. "
         "Other batches may do better, and so may a few steps at a higher precision."

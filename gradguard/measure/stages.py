@@ -120,9 +120,11 @@ def _check_the_chain(state: Record, names: list[str]) -> Profile:
         behind = {*bench.groups.behind(state.reference.excuses), *bench.behind_cuts(state.reference.held)}
         behind.update(_altered_by_design(bench))
         held = bench.in_order(behind)  # which cannot be done inside compiled code
-        state.found += through_compiled_code(
-            bench, _of_real(bench, norms), [name for name in names if name not in held]
-        )
+        # Its draws may be the eager ones after all. A gap accuses nobody, since they may also be others.
+        alike = {name: gap for name, gap in comparison.gaps.items() if name not in comparison.apart}
+        state.found.append(Measurement(Link.RUN, alike, Probe.EXACT, False, bench.standard))
+        rest = [name for name in comparison.apart if name not in held]
+        state.found += through_compiled_code(bench, _of_real(bench, norms), rest)
     else:
         state.found += comparison.with_rounding(norms)
         state.sides[Link.RUN] = comparison.real, comparison.wide
@@ -271,7 +273,7 @@ def _confirm(
     bench = state.bench
     is_builtin = not bench.peers.any(inspection.has_users_code)
     if is_builtin and not bench.is_coarse and not bench.repeats(inspection.reading.loss, bench.tape.loss_value):
-        raise Abort("the loss is another one in float64, as it is where a sigmoid saturates before a logarithm.")
+        raise Abort("the loss has a different value in float64, as when a sigmoid saturates before a logarithm.")
     truth = true_gradients(bench, inspection)
     if truth is not None and (exact := against(truth, bench, inspection, profile)) is not None:
         state.found.append(exact)
