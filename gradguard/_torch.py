@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -201,7 +200,8 @@ def wait_for(result: Any) -> None:
     """Let a collective operator finish, given what it has returned."""
     for item in result if isinstance(result, list | tuple) else [result]:
         if isinstance(item, torch.ScriptObject):
-            torch.distributed.Work.unbox(item).wait()
+            if (work := torch.distributed.Work.unbox(item)) is not None:  # NCCL has none for a blocking call
+                work.wait()
         elif isinstance(item, Tensor):
             torch.ops._c10d_functional.wait_tensor(item)
 
@@ -235,36 +235,24 @@ def is_operator(function: Any) -> bool:
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return type(tensor).__name__ == "DTensor"
+    """A ``DTensor``, or a parameter under ZeRO-3."""
+    return type(tensor).__name__ == "DTensor" or "ds_tensor" in tensor.__dict__
 
 
-def local_part(tensor: Tensor) -> Tensor:
+def local_part(tensor: Any) -> Tensor:
     """The part of ``tensor`` that this process holds."""
-    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    if type(tensor) is Tensor or not is_sharded(tensor):
+        return tensor  # type: ignore[no-any-return]
+    return tensor.ds_tensor if "ds_tensor" in tensor.__dict__ else tensor._local_tensor  # type: ignore[no-any-return]
 
 
-def drop_sharding_hooks(module: Any) -> None:
-    """Stop FSDP2 from gathering ``module``'s weights, and keep its casts. The caller restores the hook dictionaries."""
-    if hasattr(module, "_get_fsdp_state"):
-        state = module._get_fsdp_state()
-        for handle in (state._pre_forward_hook_handle, state._post_forward_hook_handle):
-            handle.remove()
-        policy = state._mp_policy
-        cast_inputs = partial(_cast_floats, policy.param_dtype if policy.cast_forward_inputs else None)
-        module.register_forward_pre_hook(lambda _, *arguments: cast_inputs(arguments), prepend=True, with_kwargs=True)
-        module.register_forward_hook(lambda _, args, output: _cast_floats(policy.output_dtype, output))
+def spec_of(tensor: Any) -> Any:
+    return tensor._spec
 
 
-def _cast_floats(dtype: torch.dtype | None, value: Any) -> Any:
-    from torch.distributed.utils import _apply_to_tensors
-
-    return value if dtype is None else _apply_to_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
-
-
-def gathered_dtypes(root: nn.Module) -> dict[int, torch.dtype | None]:
-    """By ``id``, what FSDP2 casts each parameter to. Inner modules come later, and have the last word."""
-    sharded: list[Any] = [module for module in root.modules() if hasattr(module, "_get_fsdp_state")]
-    return {id(p): module._get_fsdp_state()._mp_policy.param_dtype for module in sharded for p in module.parameters()}
+def with_spec(local: Tensor, spec: Any) -> Tensor:
+    """A ``DTensor`` that autograd knows nothing of."""
+    return sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)  # type: ignore[no-any-return]
 
 
 def step_pre_hooks(optimizer: Any) -> Any:

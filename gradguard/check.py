@@ -5,27 +5,32 @@ from dataclasses import dataclass, field, replace
 from math import inf, isfinite
 
 import torch
+from torch import Tensor
 
 from gradguard.allow import Allowances
 from gradguard.constants import AUDIT_EVERY
 from gradguard.decide.judge import Judgement, Policy, Status, judge
 from gradguard.decide.reporting import IN_TRAINING, inconclusive, report_on
+from gradguard.diagnosis.crossings import with_crossings
 from gradguard.diagnosis.diagnose import diagnose
 from gradguard.diagnosis.nonfinite import nonfinite_loss, nonfinite_names, nonfinite_report
 from gradguard.errors import Abort, Trouble, is_out_of_memory
 from gradguard.measure.bench import Bench, Leeway
+from gradguard.measure.convention import Convention
+from gradguard.measure.fitting import Fitter, Holders
 from gradguard.measure.hints import Hints
 from gradguard.measure.own_backward import own_backward
+from gradguard.measure.partners import partners_of
 from gradguard.measure.profile import Profile
 from gradguard.measure.stages import Record, run_stages
 from gradguard.measurement import Obstacle, Sample
+from gradguard.parallel.shards import Shard, shards_in
 from gradguard.progress import log
 from gradguard.replay.device_memory import giving_memory_back
 from gradguard.replay.plan import Plan
 from gradguard.replay.replay import Replay, ReplayError, replaying
 from gradguard.report import Report
 from gradguard.step.capture import Backprop
-from gradguard.step.peers import Peers
 from gradguard.step.step import Step
 from gradguard.tape.record import record
 
@@ -48,6 +53,10 @@ class Terms:
     ways_out: str = IN_TRAINING
     passes_errors_on: bool = False
     """What the user's code raises on its first run is its own fault, and reaches the caller."""
+    holders: Holders = field(default_factory=dict)
+    """Among ranks, those that began with the same values of each tensor."""
+    constant: Collection[str] = ()
+    """The tensors whose values could not tell."""
 
 
 def check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints: Hints, seed: int) -> Report:
@@ -64,9 +73,6 @@ def _check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints:
             replay.needs = replay.needs.with_those_of(hints.needs, replay.peers)
             backward = real is None or replay.peers.any(hints.needs_backward or _is_in_16_bits(step))
             tape, outcome = record(replay, Plan(backward=backward), keeps_gradients=real is None)
-            if not replay.peers.any(outcome.facts.communicates):
-                replay.peers.leave()  # each rank's loss is its own, and so is the rest of its check
-                replay.peers = Peers()
             backprop = real or own_backward(replay, outcome)
             if replay.peers.any(not isfinite(backprop.loss)):
                 raise Abort(nonfinite_loss(backprop.loss))
@@ -75,7 +81,7 @@ def _check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints:
             may_cut = not terms.policy.cuts_fail
             leeway = Leeway(terms.allow, terms.lists_surrogates and may_cut, terms.in_training, may_cut)
             bench = Bench(replay, tape, Profile(replay, backprop.gradients, backprop.loss), backprop, leeway, hints)
-            return _measure_and_judge(bench, terms)
+            return _measure_and_judge(bench, terms) if replay.peers.size == 1 else _with_all_ranks(bench, terms)
     except (Exception, Abort) as error:
         if (
             terms.passes_errors_on
@@ -85,15 +91,48 @@ def _check(step: Step, subject: Backprop | Collection[str], terms: Terms, hints:
         ):
             raise error.cause from None
         return inconclusive(obstacle_from(error), terms.ways_out)
-    finally:
-        step.peers.leave()
 
 
 def _is_in_16_bits(step: Step) -> bool:
     """A guess that spares a first check one recording."""
     with step.precision():
         is_autocast = torch.is_autocast_enabled(step.device.type)
-    return is_autocast or any(parameter.dtype.itemsize == 2 for parameter in step.start.root.parameters())
+    weights: tuple[Tensor | Shard, ...] = (*step.start.root.parameters(), *shards_in(step.start.root).values())
+    return is_autocast or any(weight.dtype.itemsize == 2 for weight in weights)
+
+
+def _with_all_ranks(bench: Bench, terms: Terms) -> Report:
+    """A gradient is wrong only if no convention makes it right. The last check's is tried first."""
+    hints, peers, fitter = bench.hints, bench.peers, Fitter(bench, terms.holders)
+    hints.partners = hints.partners or partners_of(bench.tape, terms.constant)
+    known = hints.convention or Convention()
+    first = fitter.for_this_check(known) if known.has_passed else fitter.guess(known.corrections)
+
+    def by(convention: Convention) -> Report:
+        bench.profile = bench.profile.under(convention)
+        report = _measure_and_judge(bench, terms)
+        hints.convention = replace(convention, has_passed=convention.has_passed or report.verdict == "pass")
+        return report
+
+    report = by(first) if peers.any(known.has_passed or first.is_plain_sum) else None
+    if report is not None and not peers.any(report.verdict == "fail"):
+        return report
+    try:
+        if not bench.tape.has_backward:
+            tape = record(bench.replay, Plan(backward=True))[0]
+            bench = Bench(bench.replay, tape, bench.profile, bench.real, bench.leeway, hints)
+        fitted = fitter.fit(bench, known.corrections)
+    except (Exception, Abort):
+        if report is not None and peers.any(bool(report.culprits)):
+            return report
+        raise
+    second = fitted or (first if known.has_passed else fitter.nearest(known.corrections))
+    is_new = report is None or peers.any((second.gains, second.factor) != (first.gains, first.factor))
+    report = by(second) if report is None or (is_new and (fitted or peers.any(bool(report.culprits)))) else report
+    if peers.any(report.verdict == "fail") and not peers.any(bool(report.culprits)):
+        report = by(fitter.for_this_check(replace(second, pools=True)))
+    is_unexplained = not peers.any(bool(report.culprits)) and fitted is None
+    return with_crossings(report, bench) if is_unexplained and report.broken else report
 
 
 def _measure_and_judge(bench: Bench, terms: Terms) -> Report:

@@ -34,6 +34,8 @@ class Trouble(Enum):
     """Another rank has left the check."""
     THIS_BATCH = auto()
     """A later batch will do."""
+    LAYOUT = auto()
+    """The way in which the run is spread over ranks. No later batch will do."""
     OTHER = auto()
 
 

@@ -1,8 +1,9 @@
 """Measurements of the last link of the chain, from a backward pass to the weights. None holds a tensor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isfinite
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,7 +71,7 @@ class Handover(Observation):
     accumulated: Sketches
     given: Sketches
     otherwise: Sequence[Sketches] = ()
-    """What it may rightly be given instead: the sum of all passes, cleared or not, and the mean over ranks."""
+    """What it may rightly be given instead: the sum of all passes, cleared or not."""
     scale: float = 1.0
     """Of a loss scaler."""
     divisor: float = 1.0
@@ -175,18 +176,54 @@ class Idle(Observation):
 
 
 @dataclass(frozen=True)
-class Replica:
-    """How far one rank's copy of a tensor lies from the mean over ranks."""
+class Drift:
+    """Of one rank's copy of a tensor, since the replicas were last compared."""
 
     apart: float
-    began_alike: bool
+    """How much further it lies from their mean."""
     moved: float
     shares_gradient: bool
+
+    @property
+    def share(self) -> float:
+        return self.apart / max(self.moved, self.apart)
 
 
 @dataclass(frozen=True)
 class Replicas(Observation):
-    tensors: Mapping[str, Replica]
+    tensors: Mapping[str, Drift]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """One rank's side of an update, which says nothing until it is set beside the others'."""
+
+    own: Mapping[str, Entries]
+    """A sample of what its own backward passes have made."""
+    given: Sketches
+    placed: Collection[str]
+    """Those whose layout is declared."""
+    partial: Collection[str]
+    """Those whose gradient is declared to be a part of a sum."""
+    epsilon: float
+    line: str
+    handover: Handover | None = None
+
+
+class Factor(NamedTuple):
+    value: float
+    error: float
+    """As a share of it."""
+
+
+@dataclass(frozen=True)
+class Reduction(Observation):
+    """On each rank, what an optimizer is given as a multiple of what all replicas' backward passes have made."""
+
+    factors: Sequence[Mapping[str, Factor]]
+    unit: float | None = None
+    """The factor that makes it the gradient of the mean of the ranks' losses, if those make one objective."""
+    line: str = ""
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,8 @@ class Workings:
     locates: bool = True
     """False where there is no model in which to look for a culprit."""
     usage: str = "GradGuard(allow=[{}])"
+    crossings: tuple[tuple[Site, frozenset[str]], ...] = ()
+    """Where only the ranks' communication can be wrong: each place of it, with the tensors behind it."""
     trouble: Enum | None = None
     """The kind of obstacle that made the check inconclusive."""
 

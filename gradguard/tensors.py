@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradguard import _torch
+
 _WITHOUT_FLOAT64 = {"mps", "xla"}
 _NESTING = (list, tuple, dict)
 _MOST_LOOSE = 1000
@@ -115,6 +117,8 @@ def plain_part(tensor: Tensor) -> Tensor:
     """The tensor in which a wrapper subclass keeps its values as they are. Any other tensor is its own."""
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
         return tensor
+    if type(tensor).__name__ == "DTensor":
+        return plain_part(_torch.local_part(tensor))
     alike = (t for t in tensors_in(vars(tensor)) if (t.shape, t.dtype) == (tensor.shape, tensor.dtype))
     return tensor if (inner := next(alike, None)) is None else plain_part(inner)
 

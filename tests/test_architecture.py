@@ -19,7 +19,20 @@ BASE = [
     "measurement",
     "observation",
 ]
-FLOW = [*BASE, "step", "replay", "tape", "measure", "decide", "diagnosis", "check", "outputs", "guard", "standalone"]
+FLOW = [
+    *BASE,
+    "parallel",
+    "step",
+    "replay",
+    "tape",
+    "measure",
+    "decide",
+    "diagnosis",
+    "check",
+    "outputs",
+    "guard",
+    "standalone",
+]
 FLOW += ["hosts", "callbacks", "__init__", "command", "__main__"]
 
 

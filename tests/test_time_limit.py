@@ -8,7 +8,7 @@ import pytest
 from torch import nn
 
 from gradguard import GradGuard
-from gradguard.guard import run
+from gradguard.guard import agenda
 from gradguard.guard.schedule import Schedule
 from gradguard.replay import replay
 from tests.helpers import FIRST, Apply, Fault, Net, Notes, batches, fit, harmless
@@ -20,7 +20,7 @@ REPLAYS = Notes()
 def clock(monkeypatch):
     REPLAYS.clear()
     monkeypatch.setattr(replay, "free_the_last_replay", lambda: REPLAYS.append(None))
-    for module in (run, replay):
+    for module in (agenda, replay):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=REPLAYS.__len__))
 
 
@@ -54,10 +54,9 @@ def test_the_default_is_the_longer_of_a_minute_and_50_steps(step, limit):
     assert schedule.patience(1000) == limit
 
 
-@pytest.mark.parametrize(("step", "alone", "among_ranks"), [(0.01, 60, 60), (1.0, 1000, 300), (10.0, 10_000, 500)])
-def test_the_default_leaves_room_for_a_gpus_wide_dtypes_but_keeps_no_rank_waiting_for_that(step, alone, among_ranks):
-    schedule = Schedule(None, 0.01)
-    assert [schedule.patience(step, on_gpu=True, has_peers=each) for each in (False, True)] == [alone, among_ranks]
+@pytest.mark.parametrize(("step", "limit"), [(0.01, 60), (1.0, 1000)])
+def test_the_default_leaves_room_for_a_gpus_wide_dtypes(step, limit):
+    assert Schedule(None, 0.01).patience(step, on_gpu=True) == limit
 
 
 def test_sigterm_takes_effect_within_one_replay():

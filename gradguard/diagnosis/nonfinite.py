@@ -68,8 +68,6 @@ def check_nonfinite(step: Step | None, names: Collection[str], scale: float, tot
                     return nonfinite_report(replay, names, total)
             except (Exception, Abort):
                 log.debug("the search for a non-finite value ended early", exc_info=True)
-            finally:
-                step.peers.leave()
     return nonfinite_report(None, names, total)
 
 

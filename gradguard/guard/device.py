@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradguard import _torch
 from gradguard.tensors import tensors_in
 
 
@@ -54,6 +53,6 @@ def device_of_step(model: nn.Module, arguments: Any = ()) -> torch.device:
 
 
 def _computes_on(tensor: Tensor) -> torch.device:
-    if tensor.is_cpu and _torch.is_sharded(tensor) and tensor.device_mesh.device_type == "cuda":  # type: ignore[attr-defined]
+    if tensor.is_cpu and getattr(getattr(tensor, "device_mesh", None), "device_type", None) == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
     return tensor.device

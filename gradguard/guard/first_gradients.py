@@ -4,9 +4,6 @@ from collections.abc import Collection
 from math import ceil
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from gradguard.guard.coverage import Coverage
 from gradguard.guard.host import Host
 from gradguard.guard.later import Later
@@ -29,16 +26,15 @@ class _Look(NamedTuple):
     names: list[str]
     dormant: Collection[str]
     sizes: Later
-    batches: list[int]
+    batch: int
 
 
 class FirstGradients:
-    def __init__(self, host: Host, selection: Selection, coverage: Coverage, *, seeks: bool, distributed: bool) -> None:
+    def __init__(self, host: Host, selection: Selection, coverage: Coverage, *, seeks: bool) -> None:
         """If it ``seeks``, a tensor that wakes is owed a check."""
         self._host, self._selection, self._coverage = host, selection, coverage
-        self._seeks, self._distributed = seeks, distributed
+        self._seeks = seeks
         self._unread: _Look | None = None
-        self._unshared: tuple[list[str], Tensor, list[int]] | None = None
         self._early_looks, self._first_update = MOST_EARLY_LOOKS, host.step_number()
         self._lively: set[int] | None = set()
         """The batches in which a look has seen any gradient, until the verdict on the dormant layers."""
@@ -64,22 +60,9 @@ class FirstGradients:
             awake = [name for name in eligible if name not in dormant]
             names = list(dict.fromkeys([*dormant, *awake[:1], *awake[-1:]]))  # those two show a lively batch
             sizes = sizes_of({name: eligible[name].grad for name in names}, self._host.device)
-            self._queue(names, dormant, sizes, batch, may_meet=is_due or batch % LOOK_AROUND_EVERY == 0)
+            self._unread = _Look(names, dormant, Later(sizes), batch)
         if is_due or self._host.device.type == "cpu":
             self._read()
-
-    def _queue(self, names: list[str], dormant: Collection[str], sizes: Tensor, batch: int, *, may_meet: bool) -> None:
-        """Ranks add up their looks, and meet only now and then."""
-        batches = [batch]
-        if self._distributed:
-            sizes, earlier, self._unshared = sizes.nan_to_num(), self._unshared, None
-            if earlier is not None and earlier[0] == names:
-                sizes, batches = sizes + earlier[1], [*earlier[2], batch]
-            if not may_meet:
-                self._unshared = names, sizes, batches
-                return
-            torch.distributed.all_reduce(sizes)
-        self._unread = _Look(names, dormant, Later(sizes), batches)
 
     def _read(self) -> None:
         look, self._unread = self._unread, None
@@ -87,11 +70,11 @@ class FirstGradients:
             return
         lively = [name for name, size in zip(look.names, look.sizes.read().tolist(), strict=True) if size > 0]
         if lively and self._lively is not None:
-            self._lively.update(look.batches)
+            self._lively.add(look.batch)
         if woken := [name for name in lively if name in look.dormant]:
             self._coverage.wake(woken)
             self._sought = {*self._sought, *woken}
-            self._seek_from = ceil(look.batches[-1] / LOOK_AROUND_EVERY) * LOOK_AROUND_EVERY + 1
+            self._seek_from = ceil(look.batch / LOOK_AROUND_EVERY) * LOOK_AROUND_EVERY + 1
 
     def is_seeking(self, batch: int) -> bool:
         """For a batch in which a tensor that has woken has a gradient again."""

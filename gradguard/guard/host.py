@@ -71,6 +71,11 @@ class Host(ABC):
         """Whether another loss may add its gradient before the update."""
         return self.trainer is None or self.accumulated() > 1
 
+    @property
+    def keeps_grad(self) -> bool:
+        """Whether ``.grad`` holds, after a backward pass, what this process has added up."""
+        return self.world_size == 1
+
     def surroundings(self) -> Mapping[str, Any]:
         """Objects besides the model whose tensors a step may both read and write, by name."""
         return {}

@@ -46,7 +46,7 @@ class Reporter:
         self._problems: dict[str, None] = {}
         self._unexercised: set[str] = set()
         self._this_fit: Counter[str] = Counter()
-        self._parts = 0
+        self._parts, self._is_declined = 0, False
         self.last_obstacle, self._introduced = "", False
 
     def warn_once(self, text: str) -> None:
@@ -58,14 +58,15 @@ class Reporter:
         self._board.note_change()
         self.warn(text)
 
-    def warn(self, text: str) -> None:
-        if self._speaks:
+    def warn(self, text: str, *, on_any_rank: bool = False) -> None:
+        if self._speaks or on_any_rank:
             show_warning(text, GradGuardWarning)
 
     def publish(self, report: Report, coverage: float, overhead: float, *, ends_run: bool, blind: bool = False) -> None:
         told = self._told
         self.last_obstacle = report.reason if report.verdict == "inconclusive" else self.last_obstacle
         self._this_fit[report.verdict] += 1
+        self._is_declined |= blind
         self._cuts.update(cut.location for cut in report.cuts)
         self._unexercised.update(report.unexercised)
         is_last = ends_run and report.verdict == "fail"
@@ -235,7 +236,7 @@ class Reporter:
                 f"{count(len(self._cuts), 'cut')}{excused}{parts}{discarded}{cost}.",
                 logging.WARNING if self._problems else logging.INFO,
             )
-        if self._host.unsupported:
+        if self._host.unsupported or self._is_declined:
             return  # its one warning has been given
         if not told.verdicts["pass"] + told.verdicts["fail"]:
             why = f"The last obstacle: {self.last_obstacle}" if self.last_obstacle else _NO_BACKWARD

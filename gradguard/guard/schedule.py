@@ -16,8 +16,6 @@ HOOK_SECONDS = 3e-4
 LEAST_SECONDS, MOST_STEPS = 60.0, 50
 MOST_STEPS_ON_A_GPU = 1000
 """Next to 16 bits, products take 15 times as long in float32 on an H100, and 128 times in float64 on an RTX 4090."""
-PEERS_WAIT = 300.0
-"""Seconds to which that may stretch the limit among ranks. NCCL ends a job that has waited for twice as long."""
 
 
 class Schedule:
@@ -30,10 +28,17 @@ class Schedule:
         self._owed = False
         self._idle = 0
 
-    def claim(self, batch: int) -> bool:
+    def claim(self, batch: int, *, only_early: bool = False) -> bool:
         """Whether a check is due. It stays due until a batch allows it."""
-        self._owed |= batch >= self.next_batch if self._every is None else batch % self._every == 0
+        if self._every is not None:
+            self._owed |= batch % self._every == 0
+        elif not only_early or self.next_batch <= EARLY[-1] + self._idle:
+            self._owed |= batch >= self.next_batch
         return self._owed
+
+    def is_ripe(self, batch: int) -> bool:
+        """Whether this batch would be the first to claim a check that is spaced by the clock."""
+        return self._every is None and not self._owed and batch >= self.next_batch > EARLY[-1] + self._idle
 
     def hurry(self) -> None:
         self._owed = True
@@ -67,11 +72,11 @@ class Schedule:
         debt = max(0.0, self.check_seconds - share * self.training_seconds)
         return batch + max(1, ceil((debt + median(self._checks)) / (share * step)))
 
-    def patience(self, running: float, *, on_gpu: bool = False, has_peers: bool = False) -> float:
+    def patience(self, running: float, *, on_gpu: bool = False) -> float:
         """The default time limit of a check. The batch that is ``running`` stands in until one has ended."""
         step = median(self._steps or [running])
         roomy = MOST_STEPS_ON_A_GPU * step if on_gpu else 0.0
-        return max(LEAST_SECONDS, MOST_STEPS * step, min(roomy, PEERS_WAIT) if has_peers else roomy)
+        return max(LEAST_SECONDS, MOST_STEPS * step, roomy)
 
     @property
     def overhead(self) -> float:

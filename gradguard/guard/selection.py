@@ -9,6 +9,8 @@ from torch import Tensor
 
 from gradguard.guard.host import Host
 from gradguard.guard.options import Options
+from gradguard.parallel.main_grad import main_grad_of
+from gradguard.parallel.shards import trained_forms
 from gradguard.step.capture import Backprop
 from gradguard.tensors import is_quantised, named_tensors
 
@@ -27,7 +29,8 @@ class Selection:
 
     def look_around(self) -> None:
         """Find the parameters, and whatever else an optimizer trains. A lazy one counts once it has been built."""
-        tensors: dict[str, Tensor] = dict(self._host.model.named_parameters())
+        shards = trained_forms(self._host.model)
+        tensors: dict[str, Tensor] = {name: shards.get(id(p), p) for name, p in self._host.model.named_parameters()}
         known = set(map(id, tensors.values()))
         if others := [tensor for tensor in parameters_of(self._host.optimizers()) if id(tensor) not in known]:
             names = {id(tensor): name for name, tensor in named_tensors(self._host.model).items()}
@@ -43,11 +46,11 @@ class Selection:
         return {name: t for name, t in self.tensors.items() if t.requires_grad and self._options.selects(name)}
 
     def eligible(self) -> dict[str, Tensor]:
-        # Megatron-style kernels add to main_grad and hand autograd a dummy.
+        """A ``main_grad`` that cannot be read may stand for a gradient that autograd never gets."""
         return {
             name: tensor
             for name, tensor in self.wanted().items()
-            if not (hasattr(tensor, "main_grad") or is_quantised(tensor))
+            if not (is_quantised(tensor) or (hasattr(tensor, "main_grad") and main_grad_of(tensor) is None))
         }
 
     @property

@@ -3,13 +3,14 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from gradguard import _torch
 from gradguard.guard.host import Host
 from gradguard.guard.real_step import RealStep
 from gradguard.guard.selection import Selection, parameters_of
 from gradguard.guard.turns import PATIENCE, Loss
 from gradguard.report import Report
-from gradguard.step.peers import gather_from_ranks
 
 MOST_BATCHES = 256
 """A failure waits no longer for its update."""
@@ -27,8 +28,8 @@ class Held(NamedTuple):
 class Starvation:
     """Where another loss may yet follow, such a failure waits for the update, which shows whether one did."""
 
-    def __init__(self, host: Host, selection: Selection, *, distributed: bool) -> None:
-        self._host, self._selection, self._distributed = host, selection, distributed
+    def __init__(self, host: Host, selection: Selection) -> None:
+        self._host, self._selection = host, selection
         self.held: Held | None = None
         self._since_update: set[Loss] = set()
         self._fed: dict[Loss, set[str]] = {}
@@ -41,12 +42,11 @@ class Starvation:
     def meet(self, loss: Loss | None) -> None:
         if loss is not None:
             self._since_update.add(loss)
-            self._fed.setdefault(loss, set())  # every rank knows the same losses, whichever updates it skips
+            self._fed.setdefault(loss, set())
 
     def fed_by_others(self, loss: Loss | None, missing: Collection[str]) -> set[str]:
         others = [each for each in self._fed if loss not in (each, None) and each.idle < PATIENCE]
-        needed = self._on_all_ranks([not self._fed[each].isdisjoint(missing) for each in others]) if others else []
-        self._relied_on.update(each for each, *uses in zip(others, *needed, strict=True) if any(uses))
+        self._relied_on.update(each for each in others if not self._fed[each].isdisjoint(missing))
         return self._fed_together.union(*(self._fed[each] for each in others))
 
     def wants_another_check(self) -> bool:
@@ -58,11 +58,10 @@ class Starvation:
 
     def holds(self, report: Report, real: RealStep, loss: Loss | None, missing: Collection[str], batch: int) -> bool:
         host, tensors = self._host, self._selection.tensors
-        ranks_may_not_meet = self._distributed and host.scaler() is not None
-        if not (report.broken and host.may_sum_losses and host.loss_trains_all) or ranks_may_not_meet:
+        if not (report.broken and host.may_sum_losses and host.loss_trains_all):
             return False
         cut_off = {name for cut in report.cuts for name in cut.parameters}.intersection(missing)
-        if not all(self._on_all_ranks(cut_off.issuperset(report.broken) and not real.updated)):
+        if real.updated or not cut_off.issuperset(report.broken):
             return False
         without_grad = {name for name in report.broken if tensors[name].grad is None}
         self.held = self.held or Held(report, real, loss, without_grad, batch)
@@ -86,14 +85,15 @@ class Starvation:
         fed = [
             name
             for name, gradient in gradients.items()
-            if gradient is not None and (name in held.without_grad or _torch.local_values(gradient).any())
+            if gradient is not None and (name in held.without_grad or _may_be_fed(_torch.local_values(gradient)))
         ]
-        fed = [name for names in self._on_all_ranks(fed) for name in names]
         self._fed_together.update(fed)
         if fed and held.loss is not None:
             held.loss.checked_at = -1
         self._has_dropped = bool(fed)
         return None if fed else held
 
-    def _on_all_ranks(self, value: Any) -> list[Any]:
-        return gather_from_ranks(value) if self._distributed else [value]
+
+def _may_be_fed(gradient: Tensor) -> bool:
+    """An empty shard cannot tell, and leaves the failure to the ranks that can."""
+    return not gradient.numel() or bool(gradient.any())

@@ -8,7 +8,6 @@ from typing import Any
 from gradguard.guard.host import Host
 from gradguard.guard.schedule import EARLY
 from gradguard.guard.selection import Selection, parameters_of
-from gradguard.step.peers import gather_from_ranks
 
 PATIENCE = 32
 """Batches for which a loss is waited for."""
@@ -48,20 +47,19 @@ class Turns:
     Losses are surveyed only at the start, in batches that may be checked, and while one has early checks left.
     """
 
-    def __init__(self, host: Host, selection: Selection, *, scheduled: bool, distributed: bool) -> None:
-        self._host, self._selection, self._distributed = host, selection, distributed
+    def __init__(self, host: Host, selection: Selection, *, scheduled: bool) -> None:
+        self._host, self._selection = host, selection
         self._early = EARLY[:1] if scheduled else EARLY
         self._places: defaultdict[Hashable, _Place] = defaultdict(_Place)
         self.losses: list[Loss] = []
         self._place: _Place | None = None
         self._where: Hashable = None
-        self._unshared: list[Hashable] = []
         self._batch = self._left = 0
         self.is_surveying = False
 
     def begin_batch(self, batch: int, where: Hashable, *, may_be_checked: bool) -> bool:
         """Says whether this batch may bring a loss that is owed a check. Ranks may be at different places."""
-        key, self._batch, self._where = None if self._distributed else where, batch, where
+        key, self._batch, self._where = None if self._host.world_size > 1 else where, batch, where
         self._place = place = self._places[key] if key in self._places or len(self._places) < MOST_PLACES else None
         if place is None:
             self.is_surveying = False
@@ -79,23 +77,9 @@ class Turns:
                 loss.idle += 1
         return is_owed
 
-    def meet(self, node: Any, *, may_be_checked: bool) -> Loss | None:
-        """The loss that a backward pass is about to start from.
-
-        Ranks take it for that of the first. Outside a check they are only sure to meet at the end of the batch.
-        """
+    def meet(self, node: Any) -> Loss | None:
+        """The loss that a backward pass is about to start from."""
         shape = self._where, self._shape_of(node)
-        if self._distributed and not may_be_checked:
-            self._unshared.append(shape)
-            return None
-        return self._count(gather_from_ranks(shape)[0] if self._distributed else shape)
-
-    def end_batch(self) -> None:
-        shapes, self._unshared = self._unshared, []
-        for shape in gather_from_ranks(shapes)[0] if self._distributed and self.is_surveying else ():
-            self._count(shape)
-
-    def _count(self, shape: Hashable) -> Loss | None:
         assert self._place is not None
         known = self._place.losses
         if shape not in known and len(known) < MOST_LOSSES:

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.diagnosis.nonfinite import may_be_nonfinite, nonfinite_failure, nonfinite_names
 from gradguard.guard.announcements import Announcements
-from gradguard.guard.checker import Checker
+from gradguard.guard.checker import Checker, gravest
 from gradguard.guard.later import Later
 from gradguard.guard.real_step import RealStep
 from gradguard.guard.selection import parameters_of
@@ -19,14 +19,13 @@ from gradguard.guard.update.samples import can_read
 from gradguard.message import some_of
 from gradguard.report import Report
 from gradguard.step.generators import GlobalGenerators
-from gradguard.step.peers import add_over_ranks, gather_from_ranks
+from gradguard.step.peers import Peers
 from gradguard.step.reach import tensors_within
 from gradguard.step.step import Start
 
 
 class _Look(NamedTuple):
     flag: Later
-    on_device: Tensor
     real: RealStep
     generators: GlobalGenerators | None
 
@@ -54,7 +53,7 @@ class Watch:
         flag = may_be_nonfinite(parameter.grad for parameter in parameters.values())
         copy = Later(flag)
         self._read()
-        self._unread = _Look(copy, flag, replace(real), self._generators)
+        self._unread = _Look(copy, replace(real), self._generators)
         if flag.is_cpu or real.start is not None:  # a saved state is not worth keeping for that long
             self._read()
 
@@ -79,24 +78,27 @@ class Watch:
             self._announcements.discarded += scale < self._scale
             self._scale = scale
 
+    def suspects(self) -> bool:
+        self._read()
+        return self._suspect is not None
+
     def before_update(
-        self, optimizer: Any, parameters: Mapping[str, Tensor], latest: RealStep
+        self, optimizer: Any, parameters: Mapping[str, Tensor], latest: RealStep, peers: Peers
     ) -> tuple[Report, RealStep] | None:
-        if not self._any_rank_suspects():
-            return None
+        """If any of the ``peers`` suspects a gradient, all call this."""
         stepped = set(map(id, parameters_of([optimizer])))
         names = _nonfinite({name: p for name, p in parameters.items() if id(p) in stepped}) if self._suspect else []
-        if not (add_over_ranks([len(names)], self._device)[0] if self._checker.distributed else names):
+        if not peers.any(bool(names)):
             if self._suspect is not None and not _nonfinite(parameters):
                 self._announcements.discarded, self._suspect = self._announcements.discarded + 1, None
             return None
         suspect, self._suspect = self._suspect, None
         real, generators = (suspect.real, suspect.generators) if suspect else (replace(latest), self._generators)
-        return self._explain(real, generators, names, parameters)
+        return self._explain(real, generators, names, parameters, peers)
 
     def after_batch(self, parameters: Mapping[str, Tensor], *, has_doubts: bool) -> Report | None:
         """An update that is made by hand, or inside backward, cannot be held back. It can still be found out."""
-        if self.has_failed or self._checker.distributed or not (has_doubts or self._suspect):
+        if self.has_failed or not (has_doubts or self._suspect):
             return None
         if not (names := _holding_nan(parameters)):
             return None
@@ -111,22 +113,15 @@ class Watch:
         consequence = "The update came from no optimizer's step, so the guard could not hold it back."
         return replace(report, _workings=replace(report._workings, consequence=consequence))
 
-    def _any_rank_suspects(self) -> bool:
-        if not self._checker.distributed:
-            self._read()
-            return self._suspect is not None
-        count = torch.full((), self._suspect is not None, dtype=torch.float32, device=self._device)
-        if self._unread is not None:
-            count += self._unread.on_device.to(self._device)
-        torch.distributed.all_reduce(count)
-        found = bool(Later(count).read())
-        self._read()
-        return found
-
     def _explain(
-        self, real: RealStep, generators: GlobalGenerators | None, names: list[str], parameters: Mapping[str, Tensor]
+        self,
+        real: RealStep,
+        generators: GlobalGenerators | None,
+        names: list[str],
+        parameters: Mapping[str, Tensor],
+        peers: Peers,
     ) -> tuple[Report, RealStep] | None:
-        losses = gather_from_ranks(_loss_of(real)) if self._checker.distributed else [_loss_of(real)]
+        losses = peers.gather(_loss_of(real))
         is_sequel, self.has_failed = self.has_failed, True
         rank = next((rank for rank, loss in enumerate(losses) if not isfinite(loss)), None)
         if rank is not None and is_sequel:
@@ -138,13 +133,12 @@ class Watch:
                 real.start.generators.devices.update(generators.devices)
         total = sum(parameter.requires_grad for parameter in parameters.values())
         if rank is None:
-            return self._checker.agree(self._checker.explain_nonfinite(real, names, total)), real
+            return gravest(peers.gather(self._checker.explain_nonfinite(real, names, total))), real
         symptom = f"the loss is {losses[rank]}, and its gradient is not finite. {_cause_of_loss(real, parameters)}"
-        if self._checker.distributed:  # that rank's optimizer may hold none of the spoilt tensors
-            symptoms, spoilt = zip(*gather_from_ranks((symptom, names)), strict=True)
-            symptom, names = symptoms[rank], max(spoilt, key=len)
+        symptoms, spoilt = zip(*peers.gather((symptom, names)), strict=True)
+        symptom, names = symptoms[rank], max(spoilt, key=len)  # that rank's optimizer may hold no spoilt tensor
         report = nonfinite_failure("the loss is not finite", symptom, names, total)
-        return replace(report, rank=rank if self._checker.distributed else None), real
+        return replace(report, rank=rank if peers.size > 1 else None), real
 
 
 def _loss_of(real: RealStep) -> float:

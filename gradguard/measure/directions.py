@@ -1,13 +1,15 @@
 """Directions in parameter space. Random ones are never stored at full size."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from random import Random
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from gradguard.constants import SHORT_STEP, WIDEST_BAND
+from gradguard.measure.convention import Convention
 from gradguard.step.capture import Gradients
 from gradguard.tape.patterns import POOL, ROWS_AT_ONCE, WIDTH, Noise
 from gradguard.tensors import real_entries, to_floats
@@ -25,9 +27,9 @@ class Part(Protocol):
 
 
 class RandomPart:
-    def __init__(self, noise: Noise, step: float) -> None:
-        self._noise, self.step = noise, step
-        self._across, self._down = noise.choices.randrange(POOL), noise.choices.randrange(POOL)
+    def __init__(self, noise: Noise, step: float, choices: Random | None = None) -> None:
+        self._noise, self.step, choices = noise, step, choices or noise.choices
+        self._across, self._down = choices.randrange(POOL), choices.randrange(POOL)
 
     def add_to(self, entries: Tensor, multiple: float) -> None:
         rows, rest = divmod(len(entries), WIDTH)
@@ -90,6 +92,7 @@ class Direction:
     rounding: float = 0.0
     known: tuple[Gradients, float] | None = None
     """An inner product that was worked out while the direction was drawn."""
+    convention: Convention = field(default_factory=Convention)
 
     @property
     def is_slight(self) -> bool:
@@ -102,11 +105,14 @@ class Direction:
     def moves(self, name: str) -> bool:
         return name in self.parts
 
+    def gain(self, name: str) -> float:
+        return self.convention.gains.get(name, 1.0) / self.convention.factor
+
     def apply(self, name: str, values: Tensor) -> None:
         values = torch.view_as_real(values) if values.is_complex() else values
         in_place = values.is_contiguous() and values.element_size() >= torch.float32.itemsize
         entries = real_entries(values)
-        self.parts[name].add_to(entries, self.multiple)
+        self.parts[name].add_to(entries, self.multiple * self.gain(name))
         if not in_place:
             values.copy_(entries.view(values.shape))
 

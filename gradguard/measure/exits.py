@@ -18,13 +18,12 @@ from numpy import cbrt
 from torch import Tensor
 
 from gradguard.measure.bench import Bench
-from gradguard.measure.directions import Direction, RandomPart
+from gradguard.measure.directions import Direction
 from gradguard.replay.plan import Plan
 from gradguard.replay.replay import ReplayError
 from gradguard.report import Site
 from gradguard.tape.dataflow import Dataflow
 from gradguard.tape.evaluate import Evaluation, Pass
-from gradguard.tape.patterns import Noise
 from gradguard.tape.record import record
 from gradguard.tape.schedule import Tap
 from gradguard.tape.tape import Call, Exit, Tape, flattened
@@ -64,9 +63,11 @@ class Exits:
 
     def direction(self, names: Collection[str]) -> Direction:
         """Each tensor moves by the same share of its size, since a smaller move would be lost in rounding."""
-        noise, profile = Noise(self._bench.replay.next_seed()), self._bench.profile
+        profile = self._bench.profile
+        draw = profile.source_of_parts()[1]
         change = max((profile.typical(name) * profile.extent(name) for name in names), default=0.0)
-        return Direction({name: RandomPart(noise, profile.extent(name)) for name in names}, change=change)
+        parts = {name: draw(name, profile.extent(name)) for name in names}
+        return Direction(parts, change=change, convention=profile.convention)
 
     def effect(self, direction: Direction, free: Collection[Site], *, minds_draws: bool = False) -> Effect | None:
         """The other exits are held. None if the step takes another course, or if the effect is a jump."""

@@ -47,6 +47,8 @@ class Groups:
                     large += small
                     joined.update(dict.fromkeys(small, large))
         communicating = {call.node for call in self._tape.calls() if call.traits.collective}
+        communicating.update(kernel.node for kernel in self._tape.kernels if kernel.communicates)
+        communicating.update(self._tape.placed - {kernel.node for kernel in self._tape.kernels if kernel.is_users})
         groups = {}
         for numbers in {id(numbers): sorted(numbers) for numbers in joined.values()}.values():
             members = [nodes[number] for number in numbers]

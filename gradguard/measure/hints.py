@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from gradguard.constants import AUDIT_EVERY
+from gradguard.measure.convention import Convention
 from gradguard.replay.replay import Needs
 from gradguard.report import Cut, Site
 from gradguard.tape.launcher import KernelFacts
@@ -23,6 +24,10 @@ class Hints:
     audited_constants: int = -1
     """How many constants the step made when it was last found to have no unseen exit."""
     checks: int = 0
+    convention: Convention | None = None
+    """Among ranks whose steps communicate, the latest that a check went by."""
+    partners: dict[str, list[str]] | None = None
+    """Of the vectors that began constant."""
 
     @property
     def is_audit(self) -> bool:

@@ -75,7 +75,7 @@ def _balance(bench: Bench, reference: Reference, direction: Direction) -> Readin
 
 def _with_outside(bench: Bench, reading: Reading) -> dict[Group, float]:
     rest = reading.misfit - bench.peers.total(sum(reading.imbalances.values()))
-    return {**reading.imbalances, bench.groups.outside: rest}
+    return {**reading.imbalances, bench.groups.outside: rest * bench.profile.convention.is_plain_sum}
 
 
 def _beyond(sizes: Mapping[Group, float], direction: Direction) -> list[Group]:

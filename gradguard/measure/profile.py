@@ -1,9 +1,11 @@
 """The sizes of some gradients, and directions in which each of them weighs the same."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass
 from math import inf
+from random import Random
 from statistics import median
 
 import torch
@@ -18,12 +20,16 @@ from gradguard.constants import (
     TINY,
     WIDEST_BAND,
 )
+from gradguard.measure.convention import Convention
 from gradguard.measure.directions import AlignedPart, Direction, Part, RandomPart
 from gradguard.measurement import Gap
 from gradguard.replay.replay import Replay
 from gradguard.step.capture import Gradients
 from gradguard.tape.patterns import Noise
 from gradguard.tensors import EPSILON, norms, real_entries, to_floats
+
+Draw = Callable[[str, float], RandomPart]
+"""Takes a tensor's name and its step."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,7 @@ class Profile:
             (norm * self.size[name] for name, norm in self.real.items() if norm < inf), default=0.0
         )
         self._yardsticks: Mapping[str, float] = {}
+        self.convention = Convention()
         self._expect(self.real, ())
 
     def _expect(self, expected: Mapping[str, float], idle: Collection[str]) -> None:
@@ -66,6 +73,11 @@ class Profile:
         """For gradients of these norms. The ``idle`` ones may be only rounding, and move as a typical one would."""
         twin = copy(self)
         twin._expect(self.norm if expected is None else expected, idle)
+        return twin
+
+    def under(self, convention: Convention) -> "Profile":
+        twin = copy(self)
+        twin.convention = convention
         return twin
 
     def looking_for(self, yardsticks: Mapping[str, float]) -> "Profile":
@@ -109,7 +121,7 @@ class Profile:
 
     def scaling(self, names: Collection[str], *, aligned: bool = False) -> Scaling:
         """The tensor that has to move furthest moves by its own size."""
-        names = [name for name in names if not aligned or (self.real[name] and name not in self.idle)]
+        names = [name for name in names if not aligned or self._has_a_way(name)]
         reaches = [self.reach(name, aligned=aligned) for name in names] or [1.0]
         change, largest = min(reaches), max(*reaches, min(self._largest_reach, self._loss / TINY))
         # The less a tensor does to the loss, the further it has to move to stand clear of rounding.
@@ -118,6 +130,10 @@ class Profile:
         )
         steps = {name: change / self.yardstick(name) for name in names}
         return Scaling(change, steps, aligned, short_step, EPSILON[torch.float64] * max(reaches) / short_step)
+
+    def _has_a_way(self, name: str) -> bool:
+        """Whether a shift can follow its gradient. No rank has the sum of a pool's."""
+        return bool(self.real[name]) and name not in self.idle and not self.convention.pools
 
     def shared_out(self, misfit: float, error: float, scaling: Scaling) -> dict[str, Gap]:
         """Each tensor's gap, if it alone were to blame for the whole misfit."""
@@ -129,37 +145,58 @@ class Profile:
 
     def direction(self, scaling: Scaling, *, signed: bool = True) -> Direction:
         """A fresh direction. Aligned ones get random signs, so that distant faults do not cancel."""
-        noise = Noise(self._replay.next_seed())
+        noise, draw = self.source_of_parts()
         if not scaling.aligned:
-            return self._random_direction(scaling, noise)
+            return self._random_direction(scaling, noise, draw, signed=signed or self._replay.peers.size == 1)
         parts: dict[str, Part] = {}
         signs = _signs(noise, len(scaling.steps))
         for (name, step), sign in zip(scaling.steps.items(), signs, strict=True):
             if (gradient := self.gradients[name]) is not None:
-                sign = sign if signed and self._replay.peers.size == 1 else 1
+                sign = sign if signed else 1
                 parts[name] = AlignedPart(gradient, self.real[name], sign * step)
-        return Direction(parts, change=scaling.change, short_step=scaling.short_step, rounding=scaling.rounding)
+        return Direction(parts, 1.0, scaling.change, scaling.short_step, scaling.rounding, convention=self.convention)
 
-    def _random_direction(self, scaling: Scaling, noise: Noise) -> Direction:
+    def source_of_parts(self) -> tuple[Noise, Draw]:
+        """All ranks get the same noise. Each draws a part of its own from it, unless it shifts like another."""
+        peers, alike, turns = self._replay.peers, self.convention.alike, Counter[str]()
+        noise = Noise(seed := peers.gather(self._replay.next_seed())[0])
+
+        def draw(name: str, step: float) -> RandomPart:
+            turns[name] += 1
+            mark = f"{seed} {name} {turns[name]} {alike.get(name, [peers.rank])[0]}"
+            return RandomPart(noise, step, Random(mark) if peers.size > 1 else None)
+
+        return noise, draw
+
+    def _together(self, dots: dict[str, float], names: Iterable[str]) -> dict[str, float]:
+        """Ranks that shift a tensor alike have to decide alike, and go by the sum of theirs."""
+        alike, peers = self.convention.alike, self._replay.peers
+        if not peers.any(bool(alike)):
+            return dots
+        ranks = peers.gather(dots)
+        return {name: sum(ranks[rank].get(name, 0.0) for rank in alike.get(name, [peers.rank])) for name in names}
+
+    def _random_direction(self, scaling: Scaling, noise: Noise, draw: Draw, *, signed: bool) -> Direction:
         """Random, except that no gradient lies nearly at right angles to it, and that neighbours pull the same way.
 
         So a gradient of the wrong size always shows, and the errors of one layer's tensors add up.
         """
-        parts = {name: RandomPart(noise, step) for name, step in scaling.steps.items()}
+        parts = {name: draw(name, step) for name, step in scaling.steps.items()}
         pending = {name: g for name in parts if (g := self.gradients[name]) is not None}
         dots: dict[str, float] = {}
         for redraws_left in reversed(range(DIRECTIONS)):
             found = to_floats(parts[name].dot(real_entries(gradient)) for name, gradient in pending.items())
             dots.update(zip(pending, found, strict=True))
-            pending = {n: g for n, g in pending.items() if abs(dots[n]) < LEAST_OVERLAP * parts[n].step * self.real[n]}
-            if redraws_left:
-                parts.update({name: RandomPart(noise, parts[name].step) for name in pending})
-        for (name, dot), sign in zip(dots.items(), _signs(noise, len(dots)), strict=True):
-            if dot * sign < 0:
-                parts[name].step, dots[name] = -parts[name].step, -dot
-        return Direction(
-            parts, 1.0, scaling.change, scaling.short_step, scaling.rounding, (self.gradients, sum(dots.values()))
-        )
+            seen = self._together(dots, parts)
+            slight = [n for n in seen if abs(seen[n]) < LEAST_OVERLAP * parts[n].step * self.real[n] and redraws_left]
+            parts.update({name: draw(name, parts[name].step) for name in slight})
+            pending = {name: g for name in slight if (g := self.gradients[name]) is not None}
+        among = dots if self._replay.peers.size == 1 else parts
+        for name, sign in zip(among, _signs(noise, len(among)), strict=True):
+            if seen.get(name, 0.0) * (sign if signed else 1) < 0:
+                parts[name].step, dots[name] = -parts[name].step, -dots.get(name, 0.0)
+        known = self.gradients, sum(dots.values())
+        return Direction(parts, 1.0, scaling.change, scaling.short_step, scaling.rounding, known, self.convention)
 
 
 def in_groups(names: list[str]) -> list[list[str]]:

@@ -63,6 +63,8 @@ class Reading:
     """What each group predicts of the difference in each of its operands."""
     norms: Mapping[str, float] = field(default_factory=dict)
     gradients: Mapping[str, Tensor] = field(default_factory=dict)
+    dots: Mapping[str, float] = field(default_factory=dict)
+    """Each tensor's part of the prediction, on this rank."""
 
     @property
     def misfit(self) -> float:
@@ -137,10 +139,10 @@ class _Ledger:
         self._totals: defaultdict[str, float] = defaultdict(float)
         self._imbalances, self._excused = dict.fromkeys(groups, 0.0), defaultdict[Group, float](float)
         self._sent: defaultdict[tuple[Group, int], float] = defaultdict(float)
-        self._squares: dict[str, float] = {}
+        self._squares, self._dots = dict[str, float](), dict[str, float]()
         self._gradients: dict[str, Tensor] = {}
         self._latest: tuple[object, Tensor] | None = None
-        self._seed = hash(tuple(part.step for part in direction.parts.values()))
+        self._seed = hash(tuple(abs(part.step) for part in direction.parts.values()))
         self.perturbations = dict(self._perturbations())
 
     def held_operands(self) -> dict[Kernel, Collection[int]]:
@@ -207,7 +209,7 @@ class _Ledger:
         entries = real_entries(gradient)
         self._note(torch.linalg.vector_norm(entries), (self._squares, name, 1))
         if name in self._direction.parts:
-            self._note(self._direction.parts[name].dot(entries), (self._totals, "predicted", 1))
+            self._note(self._direction.parts[name].dot(entries), (self._totals, "predicted", 1), (self._dots, name, 1))
         if self._keeps_gradients:
             self._gradients[name] = gradient.clone()
 
@@ -215,7 +217,9 @@ class _Ledger:
         """A backward has sent this gradient with a pass of its own."""
         if step.name in self._direction.parts and step.inside is not None:
             product = self._direction.parts[step.name].dot(real_entries(evaluation.value(step.gradient)))
-            self._note(product, (self._imbalances, self._bench.groups.of_node[step.inside], -1))
+            self._note(
+                product, (self._imbalances, self._bench.groups.of_node[step.inside], -self._direction.gain(step.name))
+            )
 
     def _post(self, flow: Flow, shares: list[tuple[Group, int]], evaluation: Evaluation) -> None:
         view, key = self._tape.edges[flow.edge], (flow.edge, flow.gradient.slot, flow.gradient.layout)
@@ -242,11 +246,13 @@ class _Ledger:
         for group, excuse in self._excuses.items():
             self._excused[group] = self._imbalances[group] if excuse.operands is None else self._excused[group]
         names, totals = list(self._direction.parts), self._totals
-        local = [totals["slope"] - sum(self._excused.values()), totals["predicted"]]
+        places = {group: place for place, group in enumerate(self._bench.groups.all)} if self._excused else {}
+        excused = {places.get(group, -1): size for group, size in self._excused.items()}
+        local = [totals["slope"] - self._direction.convention.share_of(excused, self._bench.peers), totals["predicted"]]
         slope, predicted, *squares = self._bench.peers.sum([*local, *(self._squares.get(n, 0.0) ** 2 for n in names)])
         remaining = {group: size - self._excused[group] for group, size in self._imbalances.items()}
         norms = {name: square**0.5 for name, square in zip(names, squares, strict=True)}
-        return Reading(totals["loss"], slope, predicted, remaining, self._sent, norms, self._gradients)
+        return Reading(totals["loss"], slope, predicted, remaining, self._sent, norms, self._gradients, self._dots)
 
 
 def _enter(accounts: tuple[tuple[dict, object, float], ...], value: float) -> None:  # type: ignore[type-arg]

@@ -3,8 +3,9 @@
 import itertools
 import json
 import os
+import posixpath
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -72,16 +73,22 @@ class Folder(NamedTuple):
 
 
 def write_evidence(
-    parent: Folder, name: str, report: Report, start: Start, arguments: Any, setup: Mapping[str, Any]
+    parent: Folder,
+    name: str,
+    report: Report,
+    start: Start,
+    arguments: Any,
+    setup: Mapping[str, Any],
+    elsewhere: Collection[str] = (),
 ) -> str:
-    """The folder appears whole or not at all, and never replaces an earlier one."""
+    """The folder appears whole or not at all, and never replaces an earlier one. Others write what is ``elsewhere``."""
     system, names = parent.system, itertools.chain([name], (f"{name}.{copy}" for copy in itertools.count(1)))
     folder = next(parent / candidate for candidate in names if not system.exists((parent / candidate).path))
     # A store cannot move a folder in one piece. There, report.json comes last.
     scratch = parent / f".writing-{uuid.uuid4().hex}" if parent.is_local else folder
     system.makedirs(scratch.path, exist_ok=True)
     try:
-        state, left_out = _state_before(start, arguments, is_loop=setup.get("host") == "loop")
+        state, left_out = _state_before(start, arguments, elsewhere, is_loop=setup.get("host") == "loop")
         with (scratch / "state.pt").open("wb") as file:
             torch.save(state, file.path if parent.is_local else file)
         header = {
@@ -103,7 +110,9 @@ def write_evidence(
     return str(folder)
 
 
-def _state_before(start: Start, arguments: Any, *, is_loop: bool) -> tuple[dict[str, Any], list[str]]:
+def _state_before(
+    start: Start, arguments: Any, elsewhere: Collection[str], *, is_loop: bool
+) -> tuple[dict[str, Any], list[str]]:
     parameters = {name: p for name, p in start.root.named_parameters() if not torch.nn.parameter.is_lazy(p)}
     with start.rewinding(parameters.values()) as rewinder:
         frozen = [n for n, p in parameters.items() if not (p.requires_grad or rewinder.required_grad(p))]
@@ -111,8 +120,9 @@ def _state_before(start: Start, arguments: Any, *, is_loop: bool) -> tuple[dict[
         rewinder.rewind()
         weights, root = {}, rewinder.view.see(start.root)
         for name, tensor in (named_tensors(root) | parameters).items():
-            values = rewinder.earlier_values.get(id(tensor), _torch.local_part(tensor))
-            if name not in left_out and is_plain(values):
+            values = _torch.local_part(tensor)
+            values = rewinder.earlier_values.get(id(tensor), values) if values is tensor else values
+            if name not in left_out and name not in elsewhere and is_plain(values):
                 weights[name] = values.detach().to("cpu", copy=name not in parameters)
         batch, *rest = rewinder.view.see(arguments)
         needs = needs_of(start, **batch) if is_loop and rest == [False] else needs_of(start)
@@ -144,6 +154,10 @@ def read_evidence(address: str | os.PathLike[str]) -> Evidence:
             state = torch.load(file, map_location="cpu", weights_only=True)
         generators = GlobalGenerators.from_plain(decode(state["generators"]))
         arguments = decode(state["arguments"], missing := list[str]())
-        return Evidence(header["report"], header["setup"], arguments, state["weights"], generators, missing)
+        weights = state["weights"]
     except Exception as error:  # a damaged archive raises many kinds
         raise ValueError(f"{folder} is not whole: its state.pt is missing, truncated or damaged ({error})") from error
+    if beside := header["setup"].get("weights_in"):
+        other = Folder(folder.system, posixpath.dirname(folder.path.rstrip("/"))) / posixpath.basename(beside)
+        weights = read_evidence(str(other)).weights | weights
+    return Evidence(header["report"], header["setup"], arguments, weights, generators, missing)

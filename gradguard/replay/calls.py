@@ -51,15 +51,14 @@ class CallMode(TorchFunctionMode):
     def __init__(self, context: Context) -> None:
         super().__init__()
         self._context, self._observer, self._standins = context, context.plan.observer, context.standins
-        self._sharded = any(_torch.is_sharded(source.tensor) for source in context.standins.sources.values())
+        self._redirect = context.gatherer.redirect if context.gatherer.is_needed else context.standins.redirect
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         context, kwargs = self._context, kwargs or {}
         if func in _METADATA and args:
             return func(self._standins.peek(args[0]), *args[1:], **kwargs)
         if func == DTYPE:
-            source = self._standins.sources.get(id(args[0])) if self._sharded else None
-            return (source and source.sharded_as) or self._show(func, func, (self._standins.peek(args[0]),), kwargs)
+            return self._show(func, func, (self._standins.peek(args[0]),), kwargs)
         if func == GRAD and self._standins.is_past_backward and (weight := self._trained(args[0])) is not None:
             return torch.ones_like(weight)
         if func is _torch.FLATTEN_RNN_WEIGHTS:  # it would move frozen weights, which have no stand-in
@@ -144,15 +143,7 @@ class CallMode(TorchFunctionMode):
         return result
 
     def _redirected(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        redirect = self._gather if self._sharded else self._standins.redirect
-        return map_tensors(redirect, args), map_tensors(redirect, kwargs) if kwargs else kwargs
-
-    def _gather(self, tensor: Tensor) -> Tensor:
-        standin = self._standins.redirect(tensor)
-        if not _torch.is_sharded(tensor):
-            return standin
-        dtype = self._standins.sources[id(tensor)].sharded_as
-        return GatherShards.apply(standin.to(dtype or standin.dtype), len(tensor))  # type: ignore[no-any-return]
+        return map_tensors(self._redirect, args), map_tensors(self._redirect, kwargs) if kwargs else kwargs
 
     def _set_data(self, tensor: Tensor, values: Tensor) -> None:
         if torch.nn.parameter.is_lazy(tensor):

@@ -13,6 +13,7 @@ from gradguard.replay.extensions import Binding
 from gradguard.replay.headroom import Headroom
 from gradguard.replay.journal import Journal
 from gradguard.replay.plan import Plan
+from gradguard.replay.shards import Gatherer
 from gradguard.replay.sites import Locator
 from gradguard.replay.standins import StandIns
 from gradguard.report import Site
@@ -24,7 +25,6 @@ from gradguard.step.step import See, Step
 class Facts:
     """What a replay has shown of the step, whoever watched it."""
 
-    communicates: bool = False
     compiled: bool = False
     draws_when_compiled: bool = False
     is_spelt_out: bool = False
@@ -53,6 +53,7 @@ class Context:
     """Where ``Function.apply`` or an extension's function has been bound to a name."""
     held: dict[str, Any]
     """What the first replay of a check has made, and the others take for a constant."""
+    gatherer: Gatherer
     facts: Facts = field(default_factory=Facts)
     journal: Journal = field(default_factory=Journal)
     headroom: Headroom = field(default_factory=Headroom)

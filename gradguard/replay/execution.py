@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _patches, _torch
+from gradguard.parallel import _private
 from gradguard.replay.calls import CallMode
 from gradguard.replay.context import Context
 from gradguard.replay.extensions import intercepting_bindings
@@ -20,9 +21,11 @@ def _not_kept(saved: None) -> Tensor:
 
 def prepare(context: Context) -> None:
     """On top of the rewound state, put in what stands in for the parameters."""
-    if any(_torch.is_sharded(source.tensor) for source in context.standins.sources.values()):
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        context.hooks.enter_context(_private.plain_collectives(context.step.device))
         for module in context.locator.modules.values():
-            _torch.drop_sharding_hooks(module)
+            _private.drop_sharding_hooks(module)
+        context.gatherer.install(context.locator.modules.values(), context.hooks)
     if context.plan.installs:
         context.standins.install(context.locator.modules.values())
 
@@ -52,7 +55,7 @@ def execute_watched(context: Context, wanted: Collection[str], scale: float) -> 
     with intercepting(context) as (calls, operators), torch.enable_grad(), ExitStack() as saving:
         if not (plan.backward or plan.keep_graph):
             saving.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_kept))
-        elif any(_torch.is_sharded(source.tensor) for source in context.standins.sources.values()):
+        elif context.gatherer.is_needed:
             saving.enter_context(gathering_again())
         with operators, context.step.precision(), calls:
             loss = context.step.run(context.see)

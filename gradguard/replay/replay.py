@@ -15,19 +15,21 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.errors import Abort, Trouble, is_out_of_memory
+from gradguard.parallel.group import PeerLeft
 from gradguard.progress import Progress
 from gradguard.replay.context import Context, Facts, running
 from gradguard.replay.device_memory import free_the_last_replay, refusing_cuda_graphs, sparing
 from gradguard.replay.execution import execute_compiled, execute_watched, intercepting, prepare
 from gradguard.replay.extensions import Binding, bindings_in
 from gradguard.replay.plan import Observer, Plan
+from gradguard.replay.shards import Gatherer
 from gradguard.replay.shelter import Shelter
 from gradguard.replay.signals import Interrupted, deferring_signals
 from gradguard.replay.sites import Locator
 from gradguard.replay.sources import sources_of
 from gradguard.replay.standins import StandIns
 from gradguard.step.capture import Gradients
-from gradguard.step.peers import PeerLeft, PeerReplayFailed, Peers, Signal
+from gradguard.step.peers import PeerReplayFailed, Peers, Signal
 from gradguard.step.sizes import WeightSizes
 from gradguard.step.step import Rewinder, Step
 from gradguard.tensors import map_tensors, storage_address
@@ -179,9 +181,10 @@ class Replay:
     def _context(self, plan: Plan) -> Iterator[Context]:
         standins = StandIns(self.sources, plan.shift, keeps_shifted=plan.installs or plan.keep_graph)
         see, aliases = self.rewinder.view.see, self.needs.aliases or ()
-        running.append(
-            context := Context(plan, self.step, see, standins, self.locator, self.peers, aliases, self._held)
+        context = Context(
+            plan, self.step, see, standins, self.locator, self.peers, aliases, self._held, Gatherer(standins)
         )
+        running.append(context)
         try:
             yield context
         finally:

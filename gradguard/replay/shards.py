@@ -1,64 +1,101 @@
-"""FSDP2's sharded weights, gathered one at a time."""
+"""In a replay, each sharded weight is made whole for the operation that is about to use it."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradguard import _torch
-from gradguard.tensors import is_strided
+from gradguard.parallel.shards import FsdpShard, Shard
+from gradguard.replay.standins import StandIns
+from gradguard.tensors import is_strided, plain_part
 
-_shards: WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, int]] = WeakKeyDictionary()
+_origins: WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, Shard]] = WeakKeyDictionary()
 """What each gathered weight was made from."""
 
 
-def _gather(shard: Tensor, rows: int) -> Tensor:
-    ranks = dist.get_world_size()
-    padded = shard.new_zeros(-(-rows // ranks), *shard.shape[1:])
-    padded[: len(shard)] = shard
-    parts = [torch.empty_like(padded) for _ in range(ranks)]
-    dist.all_gather(parts, padded)
-    return torch.cat(parts)[:rows].clone()
-
-
 class GatherShards(torch.autograd.Function):
-    """Assemble one sharded weight for the operation that is about to use it."""
-
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, rows: int) -> Tensor:
-        ctx.held, ctx.chunk, whole = len(shard), -(-rows // dist.get_world_size()), _gather(shard, rows)
+    def forward(ctx: Any, part: Tensor, shard: Shard, name: str | None) -> Tensor:
+        ctx.shard, whole = shard, shard.gather(part)
         with _torch.without_function_modes():
-            _shards[whole.untyped_storage()] = shard.detach(), rows
+            _origins[whole.untyped_storage()] = part.detach(), shard
         return whole
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        total = grad.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        first = dist.get_rank() * ctx.chunk
-        return total[first : first + ctx.held].clone(), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.shard.scatter(grad), None, None
+
+
+class Gatherer:
+    """The modules hold placeholders, which have no values and look like the weights that the real step saw."""
+
+    def __init__(self, standins: StandIns) -> None:
+        self._standins = standins
+        self._shards = {key: source.shard for key, source in standins.sources.items() if source.shard is not None}
+        self._shards |= {id(s.gathered): s for s in self._shards.values() if isinstance(s, FsdpShard)}
+        self._shards.pop(id(None), None)
+        self.is_needed = any(_torch.is_sharded(source.tensor) for source in standins.sources.values())
+
+    def install(self, modules: Iterable[nn.Module], way_back: ExitStack) -> None:
+        placeholders: dict[Shard, Tensor] = {}
+        for slots in map(_torch.parameter_slots, modules):
+            for key, parameter in list(slots.items()):
+                if (shard := self._shards.get(id(parameter))) is not None:
+                    slots[key] = placeholder = placeholders.setdefault(shard, _placeholder(shard))
+                    self._shards[id(placeholder)] = shard
+                    way_back.callback(slots.__setitem__, key, parameter)
+        way_back.callback(placeholders.clear)  # until then no other tensor may get one's id
+
+    def redirect(self, tensor: Tensor) -> Tensor:
+        if (shard := self._shards.get(id(tensor))) is None:
+            standin = self._standins.redirect(tensor)
+            return _distributed(standin, tensor) if standin is not tensor and _torch.is_sharded(tensor) else standin
+        part = self._standins.redirect(shard.parameter).to(shard.device, shard.dtype)
+        name = self._standins.sources[id(shard.parameter)].name
+        return _distributed(GatherShards.apply(part, shard, name), shard.spec)
+
+
+def _placeholder(shard: Shard) -> Tensor:
+    hollow = torch.zeros((), dtype=shard.dtype, device=shard.device).expand(shard.shape)
+    return nn.Parameter(_distributed(hollow, shard.spec), shard.parameter.requires_grad)
+
+
+def _distributed(local: Tensor, like: Any) -> Tensor:
+    """``like`` is a ``DTensor``, its spec, or None."""
+    if like is None:
+        return local
+    from torch.distributed.tensor import DTensor
+
+    stride = like.stride() if isinstance(like, Tensor) else like.stride
+    return DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=stride)
 
 
 class _Dropped(NamedTuple):
-    shard: Tensor
-    rows: int
+    part: Tensor
+    shard: Shard
     layout: tuple[Any, ...]
+    spec: Any
 
 
 def _pack(tensor: Tensor) -> Tensor | _Dropped:
     with _torch.without_function_modes():
-        origin = _shards.get(tensor.untyped_storage()) if is_strided(tensor) else None
-        return (
-            _Dropped(*origin, (tensor.shape, tensor.stride(), tensor.storage_offset())) if origin else tensor.detach()
-        )
+        local = plain_part(tensor)
+        if (origin := _origins.get(local.untyped_storage()) if is_strided(local) else None) is None:
+            return tensor.detach()
+        spec = _torch.spec_of(tensor) if _torch.is_sharded(tensor) else None
+        return _Dropped(*origin, (local.shape, local.stride(), local.storage_offset()), spec)
 
 
 def _unpack(saved: Tensor | _Dropped) -> Tensor:
     with _torch.without_function_modes():
-        return saved if isinstance(saved, Tensor) else _gather(saved.shard, saved.rows).as_strided(*saved.layout)
+        if isinstance(saved, Tensor):
+            return saved
+        local = saved.shard.gather(saved.part).as_strided(*saved.layout)
+        return local if saved.spec is None else _torch.with_spec(local, saved.spec)
 
 
 def gathering_again() -> AbstractContextManager[None]:

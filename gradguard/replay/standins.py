@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradguard import _torch
+from gradguard.parallel.main_grad import hollow_like, main_grad_of
 from gradguard.replay.plan import Shift
 from gradguard.replay.sources import Source
 from gradguard.tensors import is_strided, plain_part
@@ -24,6 +25,9 @@ class StandIns:
         self.sources = {id(source.tensor): source for source in sources}
         self._shift, self._keeps_shifted = shift, keeps_shifted
         self._attributes = [(s.tensor, dict(vars(s.tensor))) for s in self.sources.values() if s.name is not None]
+        for parameter, _ in self._attributes:
+            if (main := main_grad_of(parameter)) is not None:
+                vars(parameter)["main_grad"] = hollow_like(main)
         self._kept: dict[int, Tensor] = {}
         self._installed: list[tuple[Any, str, Tensor]] = []
         self.by_storage: WeakKeyDictionary[torch.UntypedStorage, Source] = WeakKeyDictionary()

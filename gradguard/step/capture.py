@@ -1,6 +1,6 @@
 """Read the gradient that one real backward pass produces, before accumulation, averaging and clipping."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.errors import Abort, Trouble
+from gradguard.parallel import _private
+from gradguard.parallel.main_grad import MainGrad, main_grad_of
+from gradguard.parallel.shards import Shard, Unreduced, as_placed
 from gradguard.tensors import real_entries, same_bits
 
 Gradients = Mapping[str, Tensor | None]
@@ -24,7 +27,9 @@ class Backprop:
     """Of the sampled parameters, each ``scale`` times the derivative of ``loss``, before the user's hooks on them."""
     scale: float = 1.0
     hooked: Mapping[str, list[Tensor | None]] = field(default_factory=dict)
-    """For parameters with hooks, what each of those passed on."""
+    """For parameters with hooks, what each of those passed on. A hook that communicates is a reduction, and no more."""
+    unreduced: Mapping[str, Unreduced] = field(default_factory=dict)
+    """Until the ranks have finished these, ``gradients`` holds this rank's whole part."""
 
 
 class Capture:
@@ -33,13 +38,17 @@ class Capture:
     Where ``.grad`` will hold exactly this pass's gradient it is read afterwards, which costs no memory.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], *, grad_is_local: bool, parks: bool = False) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], shards: Mapping[int, Shard], *, grad_is_local: bool, parks: bool = False
+    ) -> None:
         """If it ``parks`` its copies, they wait on the host until the pass has given back its memory."""
         self.parameters, self._grad_is_local, self._parks = parameters, grad_is_local, parks
         self.updated: set[str] = set()
         """The parameters that moved during the pass, as they do where an optimizer steps inside it."""
         self._stages: dict[str, list[Tensor | None]] = {}
-        self._earlier: dict[str, Tensor] = {}
+        self._shards, self._earlier = shards, dict[str, Tensor]()
+        self._main_grads: dict[str, MainGrad] = {}
+        self._collectives, self._reducing = 0, set[str]()
         self._marks: dict[str, Tensor] = {}
         self._weights: dict[str, Tensor] = {}
         self._handles: list[Any] = []
@@ -48,10 +57,10 @@ class Capture:
     def __enter__(self) -> "Capture":
         try:
             for name, parameter in self.parameters.items():
-                if not _torch.is_sharded(parameter):
+                if (shard := self._shards.get(id(parameter))) is None:
                     self._watch(name, parameter)
-                elif parameter.grad is not None:
-                    self._earlier[name] = self._copy(_torch.local_part(parameter.grad))
+                elif parameter.grad is not None and (earlier := shard.reduced()) is not None:
+                    self._earlier[name] = self._copy(earlier)
         except Exception as error:
             self._give_up(error)
         return self
@@ -62,7 +71,9 @@ class Capture:
             self._weights[name] = _fingerprint(parameter)
         if parameter.grad is not None:
             self._marks[name] = _fingerprint(parameter.grad)
-        if theirs or may_update or not self._grad_is_local or parameter.grad is not None:
+        if (main := main_grad_of(parameter)) is not None:
+            self._main_grads[name] = MainGrad(main, self._copy)
+        if theirs or may_update or main is not None or not self._grad_is_local or parameter.grad is not None:
             self._listen(name, parameter)
         for key, hook in theirs.items():  # each goes in again, between two of ours
             del _torch.tensor_hooks(parameter)[key]
@@ -84,26 +95,31 @@ class Capture:
             raise self._error
         for name, stages in self._stages.items():
             stages[:] = [stage if stage is None else stage.to(self.parameters[name].device) for stage in stages]
-        gradients = {name: self._gradient(name, parameter) for name, parameter in self.parameters.items()}
-        return Backprop(
-            loss, gradients, scale, {name: stages[1:] for name, stages in self._stages.items() if stages[1:]}
+        found = {name: self._gradient(name, parameter) for name, parameter in self.parameters.items()}
+        unreduced = {name: each for name, each in found.items() if isinstance(each, Unreduced)}
+        gradients = {name: each.gradient if isinstance(each, Unreduced) else each for name, each in found.items()}
+        unchanged = self._reducing.union(
+            unreduced, (name for name, main in self._main_grads.items() if main.is_written)
         )
+        hooked = {name: stages[1:] for name, stages in self._stages.items() if stages[1:] and name not in unchanged}
+        return Backprop(loss, gradients, scale, hooked, unreduced)
 
-    def _gradient(self, name: str, parameter: Tensor) -> Tensor | None:
-        if name in self._stages:
-            return self._stages[name][0]
-        if parameter.grad is None:
-            return None
-        gradient = _torch.local_part(parameter.grad).detach()
-        if not _torch.is_sharded(parameter):
-            return gradient
-        # FSDP has averaged over ranks, and the check differentiates the sum of their losses.
-        earlier = self._earlier[name].to(gradient.device) if name in self._earlier else 0
-        return (gradient - earlier) * parameter.device_mesh.size()  # type: ignore[attr-defined,no-any-return]
+    def _gradient(self, name: str, parameter: Tensor) -> Tensor | Unreduced | None:
+        if (shard := self._shards.get(id(parameter))) is not None:
+            return shard.gradient(self._earlier.get(name))
+        gradient = self._stages[name][0] if name in self._stages else parameter.grad
+        if name in self._main_grads:
+            return self._main_grads[name].together_with(gradient)
+        return None if gradient is None else as_placed(gradient.detach(), parameter)
 
     def _add(self, name: str, stage: int, gradient: Tensor | None) -> None:
         """Reentrant checkpoints deliver one parameter's gradient in several parts."""
         try:
+            if self._stages.get(name, [])[1:] and not self._grad_is_local:
+                before, self._collectives = self._collectives, _private.collectives_so_far()
+                self._reducing.update([name] * (stage > 0 and before != self._collectives))
+            if name in self._main_grads and stage == 0:
+                self._main_grads[name].look()
             gradient = self._written_directly(name) if gradient is None and self._error is None else gradient
             if gradient is not None and self._error is None:
                 earlier = self._stages[name][stage]
@@ -128,6 +144,14 @@ class Capture:
         self._error = error.with_traceback(None)
         self._stages.clear()
         self._earlier.clear()
+
+
+def hook_first(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
+    """Before the hooks that it has. Returns the handle."""
+    theirs, handle = dict(_torch.tensor_hooks(parameter)), parameter.register_hook(hook)
+    for key in theirs:
+        _torch.tensor_hooks(parameter)[key] = _torch.tensor_hooks(parameter).pop(key)
+    return handle
 
 
 def _fingerprint(tensor: Tensor) -> Tensor:

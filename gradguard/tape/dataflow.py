@@ -71,7 +71,7 @@ class Dataflow:
         assert self._tape.loss is not None
         wanted, calls = {self._tape.loss.slot}, []
         for call in reversed(self.to_the_loss):
-            if not (wanted.isdisjoint(call.made) or _is_constant(call)):
+            if call.traits.name == "send" or not (wanted.isdisjoint(call.made) or _is_constant(call)):
                 is_ignored = call.passes_difference and bool(call.traits.written)
                 calls += [] if is_ignored else [call]
                 reads = call.written if is_ignored else call.reads

@@ -58,6 +58,8 @@ class Moved(NamedTuple):
 def differences_in(moved: Moved, step: Step) -> Results:
     """The arguments are left as they are."""
     call = moved.call
+    if call.traits.collective and _only_adds(moved):
+        return _through_collective(moved)
     if linearity := _linearity_of(moved):
         return _through_linear(moved, linearity)
     if call.traits.name == "embedding":
@@ -73,6 +75,27 @@ def differences_in(moved: Moved, step: Step) -> Results:
     if first is None or first.layout is None or first.entries <= PIECE_ON_CPU:
         return _two_sided(moved, step)
     return _in_pieces(moved, step, first.layout.shape, min(max(first.entries // FEWEST_PIECES, PIECE_ON_CPU), largest))
+
+
+def _only_adds(moved: Moved) -> bool:
+    """Whether a collective moves, sums or averages. Another one takes a maximum or the like."""
+    args = moved.arguments[0]
+    rules = [arg.op() for arg in args if isinstance(arg, torch.ScriptObject) and hasattr(arg, "op")]
+    return all(rule in (0, 1) for rule in rules) and not {"max", "min", "product"}.intersection(
+        a for a in args if type(a) is str
+    )
+
+
+def _through_collective(moved: Moved) -> Results:
+    """All ranks call it, also those where nothing moves."""
+    if not any(view.dtype in EPSILON for view in moved.call.reads):
+        return []
+
+    def difference(tensor: Tensor) -> Tensor:
+        known = moved.differences.get(id(tensor))
+        return torch.zeros_like(tensor) if known is None else torch.empty_like(tensor).copy_(known)
+
+    return moved.run(moved.memo, map_tensors(difference, moved.arguments))
 
 
 def _linearity_of(moved: Moved) -> Linearity | None:

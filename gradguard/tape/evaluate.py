@@ -11,6 +11,7 @@ from torch import Tensor
 from gradguard.replay.headroom import Headroom
 from gradguard.replay.plan import Shift
 from gradguard.replay.replay import Replay
+from gradguard.replay.shards import GatherShards
 from gradguard.replay.shelter import Shelter
 from gradguard.report import Site
 from gradguard.step.generators import GlobalGenerators
@@ -128,7 +129,7 @@ class Evaluation:
         arguments = map_views(read, call.args), map_views(read, call.kwargs) if call.kwargs else {}
         arguments = in_dtype(terms.dtype, arguments) if is_wide else arguments
         if last_differences is not None:
-            is_moved = bool(known) or call.traits.collective
+            is_moved = bool(known) or (call.traits.collective and not self._gathers_an_unmoved_weight(call))
             found = self._differences_of(call, arguments, known) if is_moved else []
             self._store_differences(call, found, last_differences)
         results = self._results(call, arguments, is_wide=is_wide)
@@ -141,6 +142,12 @@ class Evaluation:
                 made.add(view.slot)
         for slot in made.intersection(terms.pinned) if terms.pinned else ():
             self._values.write(*terms.pinned[slot], reuses=False, is_first=False)
+
+    def _gathers_an_unmoved_weight(self, call: Call) -> bool:
+        """All ranks shift the same tensors, so here they know without asking that none has a difference."""
+        kernel, shift = call.kernel, self._terms.shift
+        name = kernel.arguments[0][-1] if kernel is not None and kernel.function is GatherShards else ""
+        return name != "" and not (shift and name and shift.moves(name))
 
     @staticmethod
     def _keeps_real_value(call: Call) -> bool:
@@ -224,6 +231,11 @@ class Evaluation:
         terms, memo = self._terms, call.memo
         if call.passes_difference or call.cut in terms.held:
             kept = [self.difference(view) if view.slot >= 0 else None for view in call.written]
+            if call.traits.collective:  # on another rank it may be no cut
+                differences_in(
+                    Moved(call, partial(run_call, call, peers=self._peers, is_wide=True), memo, arguments, {}),
+                    terms.step,
+                )
             if call.traits.written:
                 return [*[None] * (len(call.results) - len(kept)), *kept]
         if type(call.op) is Launch:

@@ -15,7 +15,7 @@ from gradguard.replay.standins import name_of
 from gradguard.report import Site
 from gradguard.tape.slots import Slots
 from gradguard.tape.tape import SEED, Arrival, Edge, Flow, Kernel, Node, Tape, View
-from gradguard.tensors import is_dense, plain_part
+from gradguard.tensors import is_dense, plain_part, tensors_in
 
 _BY_DESIGN = ("_DirichletBackward", "FakeQuantize", "FusedMovingAvgObs", "EmbeddingBagBackward")
 """How the names of the nodes begin whose gradient PyTorch documents as something other than the derivative."""
@@ -42,6 +42,8 @@ class GraphRecorder:
         if (end := _torch.next_node_number()) > first:
             named = function.__self__ if function.__name__ == "__get__" else function
             self._sites.append((first, end, self._context.locator.here(f"{BUILT_IN} {named.__name__}")))
+            if self._context.gatherer.is_needed and any(map(_torch.is_sharded, tensors_in((args, result)))):
+                self._tape.placed.update(range(first, end))
         return result
 
     def _run_hook(self, site: Site, hook: Callable[..., Any], gradient: Tensor) -> Any:
@@ -52,7 +54,7 @@ class GraphRecorder:
             self.hook = outer
 
     def sight(self, tensor: Tensor, view: View) -> None:
-        if is_dense(tensor) and (edge := self._edge(tensor)) is not None:
+        if is_dense(_torch.local_part(tensor)) and (edge := self._edge(tensor)) is not None:
             self._tape.edges.setdefault(edge, view if view.cut is None else replace(view, cut=None))
 
     def _edge(self, tensor: Tensor) -> Edge | None:
@@ -95,7 +97,7 @@ class GraphRecorder:
         with _torch.unobserved():
             for position, gradient in enumerate(gradients):
                 if gradient is not None:
-                    self._tape.steps.append(Flow((number, position), self._slots.read(gradient)[0], None))
+                    self._flow((number, position), gradient, None)
                     if (node.kernel or node.by_design) and is_dense(gradient):
                         node.arriving[position] = self._tape.projection(gradient.detach()).float()
 
@@ -104,7 +106,14 @@ class GraphRecorder:
         with _torch.unobserved():
             for edge, gradient in zip(self._tape.nodes[number].edges, gradients, strict=False):
                 if gradient is not None and edge is not None:
-                    self._tape.steps.append(Flow(edge, self._slots.read(gradient)[0], number))
+                    self._flow(edge, gradient, number)
+
+    def _flow(self, edge: Edge, gradient: Tensor, sender: int | None) -> None:
+        view, value = self._slots.read(gradient)[0], self._tape.edges.get(edge)
+        self._tape.steps.append(Flow(edge, view, sender))
+        shapes = {each.layout and each.layout.shape for each in (view, value or view)}
+        if len(shapes) > 1 and _torch.is_sharded(gradient):  # it is placed otherwise than its value
+            del self._tape.edges[edge]
 
     def arrive(self, name: str, leaf: Tensor) -> None:
         with _torch.unobserved():

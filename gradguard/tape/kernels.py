@@ -3,16 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from gradguard import _torch
+from gradguard.parallel.main_grad import hollow_like, main_grad_of, sent_through
 from gradguard.replay.context import Context
 from gradguard.replay.shards import GatherShards
 from gradguard.replay.sites import is_extension
-from gradguard.replay.standins import attributes_of
+from gradguard.replay.standins import attributes_of, source_of
 from gradguard.replay.traits import Traits
 from gradguard.step.generators import GlobalGenerators
 from gradguard.tape.graph import GraphRecorder
@@ -73,7 +74,10 @@ class KernelRecorder:
             [attributes_of(tensor) if plain_part(tensor) is tensor else {} for tensor in tensors],
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
             GlobalGenerators(self._context.step.start.devices),
-            is_users=function not in (_torch.ModuleHookFunction, GatherShards),
+            is_users=not _is_plumbing(function),
+            main_grads=[
+                main_grad_of(tensor) if source_of(tensor) and tensor.requires_grad else None for tensor in tensors
+            ],
         )
 
     def _is_constant(self, tensor: Tensor, block: Block) -> bool:
@@ -102,6 +106,8 @@ class KernelRecorder:
         for out in outputs:
             if (block := self._slots.find(out)) is not None and out.requires_grad:
                 block.origin = Origin.TRACKED
+                if self._graph is not None and kernel.is_users and _torch.is_sharded(out):
+                    self._graph.sight(out, self._slots.read(out)[0])  # no operator sees a DTensor itself
         kernel.outputs = [self._slots.read(out)[0] if out.requires_grad else None for out in outputs]
         nodes = {out.grad_fn for out in outputs if out.grad_fn is not None}
         if len(nodes) == 1 and (node := nodes.pop()).name() != "CopySlices":
@@ -151,20 +157,51 @@ class KernelRecorder:
         self.running, self._slots.keeps_constants = kernel, not kernel.opaque
         if self._context.in_backward:
             self._tape.steps.append(Entry(kernel, cotangents))
+        for main in filter(_is_tensor, kernel.main_grads):
+            zeros = torch.zeros_like(main, memory_format=torch.contiguous_format)
+            with _torch.unobserved():
+                main.data = zeros
 
-    def _after_backward(self, kernel: Kernel, gradients: tuple[Tensor | None, ...], received: Any) -> None:
+    def _after_backward(self, kernel: Kernel, gradients: tuple[Tensor | None, ...], received: Any) -> Any:
         outer, cotangents, first_input = self._entered.pop()
+        gradients = sent = self._with_main_grads(kernel, gradients)
         with _torch.unobserved():
             blocks = [self._slots.find(gradient) for gradient in gradients if gradient is not None]
             if any(block is None or block.is_unseen for block in blocks):
                 self.make_opaque()
             if len(gradients) != len(kernel.operands):  # some tensors lay in containers, or were no inputs of the node
-                sent = iter(gradients)
-                gradients = tuple(next(sent, None) if is_input else None for is_input in _node_inputs(kernel))
+                each = iter(gradients)
+                gradients = tuple(next(each, None) if is_input else None for is_input in _node_inputs(kernel))
             results = self._results(kernel, gradients, [])
         phase = Phase.BACKWARD if self._context.in_backward else Phase.FORWARD
         self._append(kernel, Launch(kernel, is_backward=True), [*kernel.operands, *cotangents], results, phase)
         self._leave(kernel, outer, first_input)
+        return sent if any(map(_is_tensor, kernel.main_grads)) else None
+
+    def _with_main_grads(self, kernel: Kernel, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        """What its backward has added to a weight's ``main_grad`` goes on through autograd, in place of a dummy."""
+        mains = kernel.main_grads
+        if not any(map(_is_tensor, mains)):
+            return gradients
+        inputs = [
+            (main, view)
+            for main, view, is_input in zip(mains, kernel.operands, _node_inputs(kernel), strict=True)
+            if is_input
+        ]
+        sent = tuple(sent_through(main, g, view.dtype) for (main, view), g in zip(inputs, gradients, strict=True))
+        with _torch.unobserved():
+            for main in filter(_is_tensor, mains):
+                main.data = hollow_like(main)
+        return sent
+
+
+def _is_tensor(value: Tensor | None) -> TypeGuard[Tensor]:
+    return value is not None
+
+
+def _is_plumbing(function: Any) -> bool:
+    home = getattr(function, "__module__", None) or ""
+    return function in (_torch.ModuleHookFunction, GatherShards) or home.startswith("torch.distributed.tensor.")
 
 
 def _node_inputs(kernel: Kernel) -> list[bool]:

@@ -13,11 +13,12 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.constants import KERNEL_STEP, SAME_OUTPUTS
 from gradguard.errors import is_out_of_memory
+from gradguard.parallel.main_grad import main_grad_of, sent_through
 from gradguard.replay.shelter import Shelter
 from gradguard.step.reach import ATOMS
 from gradguard.tape.inner_rounding import rounding_inside
 from gradguard.tape.tape import Kernel, View
-from gradguard.tensors import EPSILON, cast_as_laid_out, is_coarse, tensors_in, widening
+from gradguard.tensors import EPSILON, at_least_float32, cast_as_laid_out, is_coarse, tensors_in, widening
 
 T = TypeVar("T")
 
@@ -105,7 +106,10 @@ class Launcher:
         """The leaves of a graph of its own, and the outputs."""
         with torch.enable_grad(), saving or nullcontext():
             leaves = [t.requires_grad_(wanted) for t, wanted in zip(self.narrow(values), self.wanted, strict=True)]
-            return leaves, self.launch([leaf.clone() for leaf in leaves])[0]
+            for leaf, place in zip(leaves, self.places, strict=True):
+                if self.kernel.main_grads[place] is not None:
+                    vars(leaf)["main_grad"] = torch.zeros_like(at_least_float32(leaf), requires_grad=False)
+            return leaves, self.launch([_with_attributes(leaf.clone(), leaf) for leaf in leaves])[0]
 
     def gradients(self, values: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         return self.backward(*self.traced(values), cotangents)
@@ -122,16 +126,19 @@ class Launcher:
         if not (pairs and wanted):
             return [None] * len(leaves)
         outputs, given = zip(*pairs, strict=True)
-        with self._shelter.watching(given):
+        mains = [main.zero_() for main in map(main_grad_of, wanted) if main is not None]
+        with self._shelter.watching([*given, *mains]):
             found = iter(_torch.gradients_of(outputs, given, wanted))
-        return [next(found) if leaf.requires_grad else None for leaf in leaves]
+        return [
+            sent_through(main_grad_of(leaf), next(found), leaf.dtype) if leaf.requires_grad else None for leaf in leaves
+        ]
 
     def launch(self, operands: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs, and all of the kernel's tensors as it has left them."""
         kernel, given = self.kernel, dict(zip(self.places, operands, strict=True))
         tensors = [given[i] if i in given else self._constant(i) for i in range(len(self._tensors))]
         for tensor, attributes, original in zip(tensors, kernel.attributes, kernel.originals, strict=True):
-            vars(tensor).update(attributes if tensor is not original else {})
+            vars(tensor).update(attributes | vars(tensor) if tensor is not original else {})
         each, (leaves, structure) = iter(tensors), kernel.arguments
         args, kwargs = _torch.unflatten([next(each) if type(leaf) is View else leaf for leaf in leaves], structure)
         self._shelter.undo()
@@ -150,6 +157,11 @@ class Launcher:
         if original is None or original.dtype != dtype:
             return (self._tensors[place] if original is None else original).detach().to(dtype, copy=True)
         return original
+
+
+def _with_attributes(copy: Tensor, leaf: Tensor) -> Tensor:
+    vars(copy).update(vars(leaf))
+    return copy
 
 
 def _fits_16_bits(values: Tensor) -> bool:

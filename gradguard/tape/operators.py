@@ -10,6 +10,7 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.errors import is_out_of_memory
 from gradguard.replay.domains import OF_VALUES, confined, may_assert
+from gradguard.replay.transfers import is_transfer, transfer
 from gradguard.step.peers import Peers, Signal
 from gradguard.tape.attention.launch import FUSED, Launch, by_name
 from gradguard.tape.attention.spelt import Attention, Operands
@@ -94,6 +95,8 @@ def _widely(call: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _communicate(call: Call, peers: Peers, /, *args: Any, **kwargs: Any) -> Any:
+    if is_transfer(call.traits):
+        return transfer(peers, call.traits, args)
     peers.meet(Signal.COLLECTIVE)
     _torch.wait_for(result := call.op(*args, **kwargs))
     return result

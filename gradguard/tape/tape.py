@@ -129,6 +129,8 @@ class Kernel:
     autocast: torch.dtype | None
     generators: GlobalGenerators
     is_users: bool
+    main_grads: list[Tensor | None]
+    """Of the operands that are weights with one, into which its backward may add their gradient."""
     outputs: list[View | None] = field(default_factory=list)
     node: int | None = None
     opaque: bool = False
@@ -246,6 +248,8 @@ class Tape:
     edges: dict[Edge, View] = field(default_factory=dict)
     """The value that each edge carries forward."""
     hooks: dict[Edge, list[Site]] = field(default_factory=dict)
+    placed: set[int] = field(default_factory=set)
+    """The nodes that take or make a ``DTensor``. PyTorch's own may turn a whole into parts, or parts into a whole."""
 
     @cached_property
     def projection(self) -> Projection:

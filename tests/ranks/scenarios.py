@@ -1,13 +1,7 @@
-"""Scenarios for two gloo ranks. ``test_distributed.py`` launches this file once and reads what each rank writes."""
+"""Scenarios for two ranks with one model each, mostly under Lightning."""
 
-import json
-import os
-import sys
 import time
-import traceback
-import warnings
 from contextlib import nullcontext
-from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
@@ -39,14 +33,9 @@ from tests.helpers import (
 )
 from tests.hosts import loops
 from tests.opaque import Kernel, too_large
+from tests.ranks.launch import RANK, Scenarios, patience
 
-RANK = int(os.environ.get("RANK", 0))
-SCENARIOS = {}
-
-
-def scenario(function):
-    SCENARIOS[function.__name__] = function
-    return function
+scenario = SCENARIOS = Scenarios(__spec__.name, ranks=2)
 
 
 def own_batches(count=3):
@@ -138,8 +127,8 @@ def sharded_in_bfloat16_with_one_block_gathered_at_a_time():
 
     gathered, most, gather = [], [0], GatherShards.forward
 
-    def counted(ctx, shard, rows):
-        whole = gather(ctx, shard, rows)
+    def counted(*args):
+        whole = gather(*args)
         gathered.extend([StorageWeakRef(whole.untyped_storage())] * (whole.dim() == 2))
         most[0] = max(most[0], sum(not storage.expired() for storage in gathered))
         return whole
@@ -228,6 +217,7 @@ def nan_on_one_rank():
 
 
 @scenario
+@patience(16)
 def an_exception_on_one_rank_strands_nobody():
     for kind in (Net, Gathering):
         for in_a_pass in (False, True):
@@ -318,7 +308,7 @@ def a_rate_that_falls_to_zero_between_checks():
         return [(report.verdict, *(problem.kind for problem in report.problems)) for report in guard.reports]
 
     assert reports(33) == [("pass", "stalled")]
-    assert reports(40, problems="fail", on_failure="stop") == [("pass",), ("fail", "stalled")]
+    assert reports(40, problems="fail", on_failure="stop") == [("fail", "stalled")]
 
 
 @scenario
@@ -351,13 +341,4 @@ def ranks_agree_on_what_is_owed_though_their_batches_differ():
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
-    results = {}
-    for name in sys.argv[1:] or SCENARIOS:
-        try:
-            results[name] = {"value": SCENARIOS[name]()}
-        except Exception:
-            results[name] = {"error": traceback.format_exc()}
-        Path(f"rank-{RANK}.json").write_text(json.dumps(results))
+    SCENARIOS.serve()

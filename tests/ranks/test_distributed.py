@@ -1,8 +1,4 @@
-import json
-import os
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,45 +7,18 @@ import torch
 
 from gradguard import GradGuard
 from gradguard.hosts.lightning.support import unsupported
-from tests.helpers import ROOT, Net, batches, bits, trainer_with
-from tests.ranks.scenarios import SCENARIOS
+from tests.helpers import Net, batches, bits, trainer_with
+from tests.ranks import by_hand, manners, meshes, scenarios
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    shared = {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": "2",
-        "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1],
-    }
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.ranks.scenarios"],
-            cwd=folder,
-            env={**os.environ, **shared, "PYTHONPATH": str(ROOT), "RANK": str(rank), "LOCAL_RANK": str(rank)},
-        )
-        for rank in range(2)
-    ]
-    try:
-        for rank in ranks:
-            rank.wait(timeout=300)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
+SETS = [module.SCENARIOS for module in (scenarios, manners, by_hand, meshes)] + [meshes.FOUR]
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_two_ranks(results, name):
-    for rank in results:
-        assert "error" not in rank[name], rank[name]["error"]
-    assert results[0][name] == results[1][name]
+@pytest.mark.parametrize(("scenarios", "name"), [pytest.param(each, name, id=name) for each in SETS for name in each])
+def test_on_several_ranks(scenarios, name):
+    scenarios.require(name)
 
 
 class Telling(pl.Callback):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from gradguard.decide.problems import gradients, samples, steps, weights
+from gradguard.decide.problems import gradients, ranks, samples, steps, weights
 from gradguard.observation import (
     Discarded,
     Division,
@@ -13,6 +13,7 @@ from gradguard.observation import (
     Influence,
     Movement,
     Observation,
+    Reduction,
     Repeat,
     Replicas,
     Skips,
@@ -28,7 +29,8 @@ READERS: dict[type[Observation], Callable[[Any], Iterator[Problem]]] = {
     Frozen: weights.in_frozen,
     Skips: weights.in_skips,
     Idle: weights.in_idle,
-    Replicas: weights.in_replicas,
+    Replicas: ranks.in_replicas,
+    Reduction: ranks.in_reduction,
     Influence: samples.in_influence,
 }
 

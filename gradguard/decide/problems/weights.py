@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradguard.constants import LONGEST_STREAK, MARGIN, TARGET
+from gradguard.constants import LONGEST_STREAK, MARGIN
 from gradguard.message import count, some_of
-from gradguard.observation import Course, Frozen, Idle, Movement, Replicas, Skips
+from gradguard.observation import Course, Frozen, Idle, Movement, Skips
 from gradguard.report import Problem
 from gradguard.tensors import is_coarse
 
@@ -107,21 +107,3 @@ def in_idle(seen: Idle) -> Iterator[Problem]:
             else "Give them to one, or set requires_grad=False."
         )
     yield Problem("unoptimized", seen.parameters, text)
-
-
-def in_replicas(seen: Replicas) -> Iterator[Problem]:
-    """Tensors that differ from the start, and get gradients of their own, are shards. Those may begin as zeros."""
-    has_shards = not all(tensor.began_alike or tensor.shares_gradient for tensor in seen.tensors.values())
-    names = [
-        name
-        for name, tensor in seen.tensors.items()
-        if tensor.apart > TARGET * tensor.moved and (tensor.shares_gradient or not has_shards)
-    ]
-    if names:
-        cause = (
-            "They get the same gradient, so give all ranks the same weights, learning rate and optimizer state."
-            if all(seen.tensors[name].shares_gradient for name in names)
-            else "Their gradients are not averaged. Call the DDP wrapper and not the module inside it, "
-            "and leave no_sync() before the last backward()."
-        )
-        yield Problem("diverged", tuple(names), f"The ranks hold different values of {some_of(names)}. {cause}")

@@ -1,7 +1,6 @@
 """Decide how long to follow a run after each check, and collect what was observed."""
 
-from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,32 +11,29 @@ from gradguard import _torch
 from gradguard.guard.clock import Clock
 from gradguard.guard.host import Host
 from gradguard.guard.patches import Patches
+from gradguard.guard.ranks.company import Company
 from gradguard.guard.selection import Selection, parameters_of
-from gradguard.guard.update import replicas
 from gradguard.guard.update.pace import LONGEST_WINDOW
 from gradguard.guard.update.samples import can_read
 from gradguard.guard.update.steps import Steps
+from gradguard.guard.update.tally import Tally
 from gradguard.guard.update.taps import tap
 from gradguard.guard.update.trail import Trail
 from gradguard.guard.update.waste import Waste
-from gradguard.observation import Entries, Handover, Idle, Observation, Skips
-from gradguard.step.peers import gather_from_ranks
+from gradguard.observation import Delivery, Handover, Idle, Observation, Skips
 
 MOST_ROUNDS = 6
 """Batches with an update, after which an optimizer that has not stepped yet is no longer waited for."""
-MOST_HELD_BACK = 16
-"""Observations of the weights that wait for the next check. A stall that has lasted is among the latest."""
 
 
 class Follower:
-    def __init__(self, host: Host, selection: Selection, clock: Clock, *, distributed: bool) -> None:
-        self._host, self._selection, self._distributed = host, selection, distributed
+    def __init__(self, host: Host, selection: Selection, clock: Clock, company: Company) -> None:
+        self._host, self._selection, self._company = host, selection, company
         self._charging = partial(clock.charging, synchronised=False)
         self.trail: Trail | None = None
         self._taps, self._waste, self._steps = Patches(), Waste(), Steps(host, selection, clock)
         self._latest: dict[int, Handover] = {}
-        self._first_weights: Mapping[str, Entries] = {}
-        self._held_back: deque[Observation] = deque(maxlen=MOST_HELD_BACK)
+        self._deliveries: list[Delivery] = []
         self._stepped: set[int] = set()
         self._rounds = self._passes = 0
         self._has_stepped = self._has_updated = self.has_stalled = False
@@ -45,9 +41,8 @@ class Follower:
         """Tensors whose gradient is only rounding."""
 
     def batch_begins(self) -> None:
-        """Ranks may count their updates differently, so only one process alone follows a run that has stopped."""
         self._steps.batch_begins(has_listened=self.trail is not None)
-        if self._steps.pace.has_just_stopped and not self._distributed:
+        if self._steps.pace.has_just_stopped:
             self.follow()
 
     @property
@@ -57,18 +52,20 @@ class Follower:
     def follow(self) -> None:
         """A check is due, or an update is overdue."""
         held = set(map(id, parameters_of(self._host.optimizers())))
-        tensors = {
-            name: tensor
-            for name, tensor in self._selection.tensors.items()
-            if (tensor.requires_grad or id(tensor) in held) and can_read(tensor) and not hasattr(tensor, "main_grad")
+        trained = {
+            n: t for n, t in self._selection.tensors.items() if (t.requires_grad or id(t) in held) and can_read(t)
         }
+        tensors = {name: tensor for name, tensor in trained.items() if not hasattr(tensor, "main_grad")}
         if self.trail is None or list(map(id, tensors.values())) != list(map(id, self.trail.tensors.values())):
             self.stop()
-            self.trail = Trail(tensors, self._host, self._waste, self._charging)
+            tally = Tally(trained, self._host.model) if self._company.is_together else None
+            self.trail = Trail(tensors, self._host, self._waste, self._charging, tally)
             self._taps, self._rounds, self._passes, self._stepped = tap(self.trail), 0, 0, set()
 
     def stop(self) -> None:
         self._taps.remove()
+        if self.trail is not None and self.trail.tally is not None:
+            self.trail.tally.remove()
         self.trail = None
 
     def update_begins(self, optimizer: Any) -> None:
@@ -82,12 +79,10 @@ class Follower:
     def update_ends(self, optimizer: Any) -> None:
         self._steps.update_ends(optimizer)
 
-    def surveyed(self, *, holds_back: bool, is_last: bool) -> list[Observation]:
+    def surveyed(self, *, is_last: bool) -> list[Observation]:
         """What the weights' own schedule has shown by the end of this batch, on this rank."""
         self._steps.batch_ends(self.noise, is_last=is_last)
-        found = self._steps.take()
-        self._held_back += found if holds_back else []
-        return [] if holds_back else found
+        return self._steps.take()
 
     def _notice_replacements(self, trail: Trail) -> None:
         """Nothing can be said of a tensor that has left both the model and the optimizers."""
@@ -95,27 +90,35 @@ class Follower:
         trail.is_lost |= not present.issuperset(map(id, trail.tensors.values()))
 
     def handovers(self) -> list[Observation]:
-        """Those since the last call. Every rank calls this at the same point."""
+        """Those since the last call. Among ranks they wait in ``deliveries``."""
         assert self.trail is not None
         self.trail.catch_up()
         keyed, self.trail.handovers = [] if self.trail.is_lost else self.trail.handovers, []
-        found = []
+        found = list[Handover]()
         for key, handover in keyed:
             earlier = self._latest.get(key)
             self._latest[key] = handover
             self._stepped.add(key)
             found.append(replace(handover, earlier=earlier, discards_again=not earlier or earlier.discarded.passes > 0))
-        return [*(replicas.with_mean_over_ranks(found, self._host.device) if self._distributed else found)]
+        deliveries, self.trail.deliveries = [] if self.trail.is_lost else self.trail.deliveries, []
+        if self._company.is_together:
+            self._deliveries += [each if at is None else replace(each, handover=found[at]) for each, at in deliveries]
+            return []
+        return [replace(each, otherwise=[{}]) if self._company.has_others else each for each in found]
+
+    def deliveries(self) -> list[Delivery]:
+        if self.trail is not None:
+            self.handovers()
+        found, self._deliveries = self._deliveries, []
+        return found
 
     def batch_ends(self, *, is_last: bool = False) -> list[Observation]:
-        """Without an update in this batch, one process reads only what has already arrived."""
+        """Without an update in this batch, it reads only what has already arrived."""
         trail, self._has_stepped, has_stepped = self.trail, False, self._has_stepped
         assert trail is not None
-        found = self.handovers() if has_stepped or self._distributed or is_last else []
+        found = self.handovers() if has_stepped or is_last else []
         self._steps.repeat()
-        found += [*self._steps.take(), *self._held_back]
-        self._held_back.clear()
-        self._first_weights = self._first_weights or self._waste.start
+        found += self._steps.take()
         if has_stepped and self._stepped:
             self._rounds, self._passes = self._rounds + 1, trail.passes
         if trail.accounts.skips:
@@ -124,8 +127,6 @@ class Follower:
         is_over = trail.is_lost or is_last or trail.passes - self._passes >= LONGEST_WINDOW
         is_over |= bool(trail.accounts.moved) and not self._stepped and not has_stepped and trail.passes > MOST_ROUNDS
         is_whole = has_stepped and self._is_whole(trail)
-        if self._distributed:
-            is_over, is_whole = map(any, zip(*gather_from_ranks((is_over, is_whole)), strict=True))
         if is_over or is_whole:
             found += self._conclude(trail)
             self._has_updated |= bool(self._stepped)
@@ -144,9 +145,6 @@ class Follower:
         self._notice_replacements(trail)
         trail.look_at_weights()
         trail.catch_up()
-        if self._distributed:
-            whole = {name: row for name, row in trail.weights.items() if not _torch.is_sharded(trail.tensors[name])}
-            yield replicas.compare(self._first_weights, {} if trail.is_lost else whole, trail.given, self._host.device)
         if trail.is_lost or not trail.weights:
             return
         if not (self._stepped or trail.accounts.moved or trail.accounts.skips):

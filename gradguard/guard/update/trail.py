@@ -17,9 +17,10 @@ from gradguard.guard.selection import parameters_of
 from gradguard.guard.update.accounts import Accounts
 from gradguard.guard.update.looks import Look
 from gradguard.guard.update.samples import can_read
+from gradguard.guard.update.tally import Tally
 from gradguard.guard.update.taps import Uses, reaches_other_leaves, users_line, uses_in
 from gradguard.guard.update.waste import Waste
-from gradguard.observation import Entries, Handover, Sketches
+from gradguard.observation import Delivery, Entries, Handover, Sketches
 from gradguard.progress import log
 
 P = ParamSpec("P")
@@ -46,7 +47,11 @@ def _event(method: Callable[Concatenate["Trail", P], None]) -> Callable[Concaten
 class Trail:
     """Each event queues a look, whose figures enter the accounts once the device has delivered them."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], host: Host, waste: Waste, charging: Any) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], host: Host, waste: Waste, charging: Any, tally: Tally | None
+    ) -> None:
+        self.tally, self.deliveries = tally, list[tuple[Delivery, int | None]]()
+        """Each with the place of its handover."""
         self.tensors, self._host, self._waste, self.charging = tensors, host, waste, charging
         self._device, self._step = host.device, host.step_number()
         self._names = {id(tensor): name for name, tensor in tensors.items()}
@@ -55,7 +60,7 @@ class Trail:
         self.scale, self.passes, self.is_lost = 1.0, 0, False
         self.began_midway: bool | None = None
         self.weights: Mapping[str, Entries] = {}
-        self.given: dict[str, Entries] = {}
+        self.given: set[str] = set()
         self._queue: deque[tuple[Look, Entry]] = deque()
         self._scaled: Sketches = {}
         self._pass: tuple[str, Uses | None, bool] = "", None, False
@@ -74,9 +79,13 @@ class Trail:
         self._pass = users_line(), uses, reaches_other_leaves(roots, self._names)
         self._look(enter, self.tensors, self.tensors, self.scaler and self.scaler.scale(one))
         self.scaler = None
+        if self.tally is not None:
+            self.tally.backward_begins()
 
     @_event
     def backward_ends(self) -> None:
+        if self.tally is not None:
+            self.tally.backward_ends()
         (line, uses, other), self.passes = self._pass, self.passes + 1
         self._look(lambda found, *_: self.accounts.after_backward(found, line, uses, has_other_use=other), self.tensors)
 
@@ -102,10 +111,17 @@ class Trail:
                 self.handovers.append(
                     (key, replace(handover, scale=self.scale, divisor=divisor, scaled=scaled, line=line))
                 )
-                self.given |= {name: sketch.entries for name, sketch in given.items()}
+                self.given.update(given)
                 self._waste.updated.update(given)
 
         self._look(enter, {name: self.tensors[name] for name in names})
+        if self.tally is not None:
+            self._queue.append(self.tally.look(self._device, optimizer, rivals, line, self._deliver))
+
+    def _deliver(self, delivery: Delivery) -> None:
+        taken = {place for _, place in self.deliveries}
+        latest = len(self.handovers) - 1
+        self.deliveries.append((delivery, None if latest < 0 or latest in taken else latest))
 
     @_event
     def look_at_weights(self) -> None:

@@ -29,4 +29,4 @@ def unsupported(trainer: Any, module: Any) -> str | None:
             "a training_step that takes dataloader_iter fetches its own batches, "
             "which cannot be fetched again. Take batch instead."
         )
-    return unsupported_model([module], strategy.root_device, trainer.world_size)
+    return unsupported_model([module], strategy.root_device)

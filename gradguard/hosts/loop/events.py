@@ -53,7 +53,7 @@ class LoopEvents:
     def __init__(self, host: LoopHost, run: Run, batches: int) -> None:
         self.host, self._run, self.batches, self._first = host, run, batches, batches
         self.should_stop = self.is_in_step = self._is_open = self._is_awaiting = self._has_seen_backward = False
-        self._is_aside = False
+        self._is_aside = self._is_declined = False
         self._owns_gradients = False
         """What lies in ``.grad`` came from a step of this guard's, so any optimizer is its business."""
         self._awaiting, self._thread = Patches(), threading.get_ident()
@@ -163,6 +163,9 @@ class LoopEvents:
         if self._is_open and not self.should_stop:
             with self._halting():
                 self._run.update_begins(optimizer)
+        elif self.batches == self._first and not self.should_stop:
+            with self._halting():
+                self._run.update_without_step(optimizer)
         if self.should_stop:
             _clear_gradients([optimizer])
             self._owns_gradients = False
@@ -172,7 +175,12 @@ class LoopEvents:
             self._run.update_ends(optimizer)
 
     def _warn_if_blind(self) -> None:
-        if not (self._has_seen_backward or self.host.unsupported):
+        if self._has_seen_backward or self.host.unsupported or self._is_declined:
+            return
+        self._is_declined = self.host.world_size > 1 and any(tensor.grad is not None for tensor in self.tensors())
+        if self._is_declined:
+            self._run.decline(f"{NO_BACKWARD} A pipeline's schedule cannot be checked: run the whole model for that.")
+        else:
             self._run.warn_once(NO_BACKWARD)
 
     def _end_batch(self) -> None:

@@ -48,7 +48,7 @@ class LoopHost(Host):
         self.device = device_of_step(self.model)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self.rank, self.world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        self.unsupported = unsupported_model(self.layers, self.device, self.world_size)
+        self.unsupported = unsupported_model(self.layers, self.device)
         self.updates = 0
         self.step: Callable[..., Any] = print
         self.scale: Tensor | None = None

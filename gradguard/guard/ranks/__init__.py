@@ -1,0 +1,1 @@
+"""What the guards of several ranks do together."""
