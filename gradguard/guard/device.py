@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from gradguard.tensors import tensors_in
 
 
-class Moment:
-    """When the device gets to the end of what has been queued so far. Taking one makes nobody wait."""
+class Marker:
+    """The end of what has been queued on a device so far. Setting one makes nobody wait."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.on_host, self.event = time.perf_counter(), None
-        if device.type in ("cuda", "xpu"):  # on Apple's GPUs, reading an event's time empties the queue
-            self.event = torch.Event(device, enable_timing=True)
+    def __init__(self, device: torch.device | None, *, is_timed: bool = False) -> None:
+        self.event = None if device is None else torch.Event(device, enable_timing=is_timed)
+        if self.event is not None:
             self.event.record(torch.accelerator.current_stream(device))
 
     @property
@@ -26,6 +25,13 @@ class Moment:
     def wait(self) -> None:
         if self.event is not None and not self.has_passed:
             self.event.synchronize()
+
+
+class Moment(Marker):
+    def __init__(self, device: torch.device) -> None:
+        self.on_host = time.perf_counter()
+        # On Apple's GPUs, reading an event's time empties the queue.
+        super().__init__(device if device.type in ("cuda", "xpu") else None, is_timed=True)
 
     def since(self, earlier: "Moment") -> float:
         """In seconds. Both must have passed. On different streams they may have done so out of order."""
