@@ -28,8 +28,10 @@ class Script:
         """Raises ``ValueError``. An installed command such as ``trl`` is a script too."""
         if is_module:
             top = name.partition(".")[0]
+            if name.endswith(".py") and os.path.isfile(name):
+                raise ValueError(f"{name!r} is a file. Leave out -m")
             if not (top and (importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or _is_installed(top))):
-                raise ValueError(f"there is no module named {name!r}" + ". Leave out -m" * name.endswith(".py"))
+                raise ValueError(f"there is no module named {name!r}")
         elif os.path.basename(name).rstrip("0123456789.") == "python":
             raise ValueError(f"leave out {name!r}: the script runs in the Python that gradguard is installed in")
         elif not os.path.exists(name):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradguard.check import obstacle_from
 from gradguard.errors import Abort, Trouble
+from gradguard.guard.real_step import RealStep
 from gradguard.guard.run import Run
 from gradguard.hosts.loop.host import LoopHost
 from gradguard.hosts.loop.wrappers import layers_of
@@ -16,6 +17,7 @@ from gradguard.hosts.script.models import Models
 from gradguard.hosts.script.recovery.program import Program
 from gradguard.hosts.script.recovery.snapshot import Snapshot
 from gradguard.measurement import Obstacle
+from gradguard.report import Report
 from gradguard.step.reach import tensors_within
 from gradguard.step.step import See, Start
 
@@ -65,8 +67,8 @@ class ScriptHost(LoopHost):
                 raise Abort(UNRECORDED, Trouble.THIS_BATCH)
             program = self._programs[number] = self.recover()
             batch += program.batch
-            snapshots = (entry.snapshot for entry in reversed(program.entries) if entry.snapshot is not None)
-            return self._complete(next(snapshots, None) or Snapshot(self._whole), program, batch)
+            snapshot, program.snapshot = program.snapshot or Snapshot(self._whole), None
+            return self._complete(snapshot, program, batch)
         except (Exception, Abort) as error:
             return obstacle_from(error)
 
@@ -99,7 +101,13 @@ class ScriptRun(Run):
         super().__init__(host, *args)
         self._checker.save_state = host.save_state  # type: ignore[method-assign]
 
+    def _settle(self, report: Report, real: RealStep | None, *args: Any, **kwargs: Any) -> None:
+        if report.verdict == "fail" and real is not None and isinstance(real.start, Obstacle):
+            option = self._host.usage.format(f"every_n_steps={real.arguments[1] - 1 or 1}")
+            report = report._with_note(f"This step was not recorded. To have it searched, run again with {option}")
+        super()._settle(report, real, *args, **kwargs)
+
     def let_go_of_the_step(self) -> None:
         """No event will say when the script is done with its model."""
         if self._real is not None:
-            self._real = replace(self._real, start=None, arguments=([], 0))
+            self._real = replace(self._real, start=None, arguments=([], self._real.arguments[1]))

@@ -1,6 +1,5 @@
 """Under the command the guard writes only to its own folder, and its messages show the command's options."""
 
-import re
 import shlex
 from typing import Any
 
@@ -14,7 +13,8 @@ from gradguard.hosts.script.request import Request
 class _Flags(str):
     def format(self, option: str) -> str:  # type: ignore[override]
         """``allow=[Fused, "a.py:3"]`` becomes ``--allow Fused --allow a.py:3``. The entries may still be to come."""
-        name, entries = re.fullmatch(r"(\w+)=\[(.*)\]", option).groups()  # type: ignore[union-attr]
+        name, _, value = option.replace("_", "-", option.partition("=")[0].count("_")).partition("=")
+        entries = value.removeprefix("[").removesuffix("]")
         if entries == "{}":
             return _Allowing()
         return " ".join(f"--{name} {shlex.quote(entry.strip(chr(34)))}" for entry in entries.split(", "))

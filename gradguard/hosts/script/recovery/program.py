@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -40,7 +41,11 @@ class Program:
         self._follow_cuts(self._roots, recording.window, entries)
         for entry in list(entries):
             self._follow_cuts(entry.reads, entry.window, entries)
-        self.entries = sorted(entries, key=lambda entry: entry.number)
+        ordered = sorted(entries, key=lambda entry: entry.number)
+        self.snapshot = next((entry.snapshot for entry in reversed(ordered) if entry.snapshot is not None), None)
+        self._calls = {entry: replace(entry, snapshot=None, writes=[]) for entry in ordered}
+        """The recording forgets its own after backward. A gradient that is not finite is explained later."""
+        self.entries = list(self._calls.values())
         reads = [*self._roots, *(read for entry in self.entries for read in entry.reads)]
         constants: dict[Any, None] = dict.fromkeys(
             getattr(r, "constant", r) for r in reads if isinstance(r, Constant | Detached)
@@ -95,10 +100,15 @@ class Program:
             value = see(given.get(read, read.value))
             return redirect(value) if isinstance(value, Tensor) and not _torch.is_sharded(value) else value
 
-        last_uses = self._last_uses()
-        for entry in self.entries:
-            self._run(entry, supplied(entry.arguments, supply), results, see)
-            for spent in last_uses.get(entry, ()):
+        for entry, call in self._calls.items():
+            first, arguments = _torch.next_node_number(), supplied(call.arguments, supply)
+            results[entry] = _run(call, arguments, results, see)
+            if entry in self._hidden:
+                with _torch.unobserved():
+                    left = _left_behind(first, arguments)
+                    results |= {hidden: [_find(hidden, left, first)] for hidden in self._hidden[entry]}
+            del arguments
+            for spent in self._last_uses.get(entry, ()):
                 del results[spent]
         losses: list[Tensor] = [
             supply(root).sum() if cotangent is None else (supply(root) * cotangent.detach().conj()).real.sum()
@@ -106,12 +116,13 @@ class Program:
         ]
         return sum(losses[1:], losses[0])
 
+    @cached_property
     def _last_uses(self) -> dict[Entry, list[Entry]]:
         """A replay holds no more activations than the script did."""
-        last = {entry: entry for entry in self.entries}
-        for entry in self.entries:
-            last |= dict.fromkeys(filter(last.__contains__, _sources(entry, through_cuts=True)), entry)
-            last |= dict.fromkeys(filter(last.__contains__, entry.settings.entries() if entry.settings else ()), entry)
+        last = {entry: entry for entry in self._calls}
+        for entry, call in self._calls.items():
+            sources = [*_sources(call, through_cuts=True), *(call.settings.entries() if call.settings else ())]
+            last |= {source: entry for source in sources if source in last}
         kept = {
             (root.result if type(root) is Detached else root).entry
             for root in self._roots
@@ -122,36 +133,33 @@ class Program:
             spent.setdefault(last[entry], []).append(entry)
         return spent
 
-    def _run(self, entry: Entry, arguments: Any, results: dict[Any, list[Tensor]], see: See) -> None:
-        callee, (args, kwargs), first = see(entry.callee), arguments, _torch.next_node_number()
-        if entry.settings is not None:
-            entry.settings.apply(callee, results)
-        if isinstance(callee, nn.Module):  # a subclass's own __call__ has been recorded call by call
-            callee = partial(nn.Module.__call__, callee)
-        elif entry.opaque and isinstance(callee, type):
-            callee = callee.apply  # type: ignore[attr-defined]
-        assert entry.generators is not None
-        with _torch.unobserved():
-            entry.generators.restore()
-        with ExitStack() as modes:
-            for kind in {*entry.autocast, current().step.device.type}:
-                dtype = entry.autocast.get(kind)
-                if dtype is not (torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None):
-                    modes.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
-            if not entry.has_grad:
-                call_from(entry.no_grad_at or entry.place, partial(modes.enter_context, torch.no_grad()))
-            results[entry] = results_in(call_from(entry.place, partial(callee, *args, **kwargs)), entry)
-        if entry in self._hidden:
-            with _torch.unobserved():
-                left = _left_behind(first, arguments)
-                results |= {hidden: [_find(hidden, left, first)] for hidden in self._hidden[entry]}
-
     def _repeats(self, cut: Detached, again: Tensor) -> bool:
         """No state is saved before a call outside the graph. If it gives other values now, it is data too."""
         if self._cuts[cut] is None:
             with _torch.unobserved():
                 self._cuts[cut] = same_bits(again.detach(), cut.constant.value.detach())
         return bool(self._cuts[cut])
+
+
+def _run(entry: Entry, arguments: Any, results: dict[Any, list[Tensor]], see: See) -> list[Tensor]:
+    callee, (args, kwargs) = see(entry.callee), arguments
+    if entry.settings is not None:
+        entry.settings.apply(callee, results)
+    if isinstance(callee, nn.Module):  # a subclass's own __call__ has been recorded call by call
+        callee = partial(nn.Module.__call__, callee)
+    elif entry.opaque and isinstance(callee, type):
+        callee = callee.apply  # type: ignore[attr-defined]
+    assert entry.generators is not None
+    with _torch.unobserved():
+        entry.generators.restore()
+    with ExitStack() as modes:
+        for kind in {*entry.autocast, current().step.device.type}:
+            dtype = entry.autocast.get(kind)
+            if dtype is not (torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None):
+                modes.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+        if not entry.has_grad:
+            call_from(entry.no_grad_at or entry.place, partial(modes.enter_context, torch.no_grad()))
+        return results_in(call_from(entry.place, partial(callee, *args, **kwargs)), entry)
 
 
 def _sources(entry: Entry, *, through_cuts: bool) -> Iterator[Entry]:

@@ -42,7 +42,7 @@ class Recording:
         self._calls: deque[Entry] = deque(maxlen=MOST_CALLS)
         self._untracked: deque[tuple[Entry, int]] = deque()
         self._results: dict[int, tuple[Result, object]] = {}
-        self._owners: weakref.WeakKeyDictionary[torch.UntypedStorage, Entry | None] = weakref.WeakKeyDictionary()
+        self._owners = weakref.WeakKeyDictionary[torch.UntypedStorage, "weakref.ref[Entry] | None"]()
         """The entry that has made each block of memory, or None for that of a weight."""
         self._copies: weakref.WeakValueDictionary[tuple[int, int], Constant] = weakref.WeakValueDictionary()
         """By ``id`` and version, so that a mask which each turn of a loop reads is copied once."""
@@ -157,12 +157,12 @@ class Recording:
         if target.grad_fn is not None:
             read = self.read(target)
             made_by = read.entry if isinstance(read, Result | Hidden) else None
-            return (None if storage is None else self._owners.get(storage)) or made_by
+            return self._maker_of(storage) or made_by
         if storage is None or (target.requires_grad and self.result_of(target) is None):
             return None
         if storage in self._owners and not is_tracked:
-            owner = self._owners[storage]
-            if owner is None or (owner.function is not None and self.result_of(target) is not None):
+            owner = self._maker_of(storage)
+            if self._owners[storage] is None or (owner is not None and self.result_of(target) is not None):
                 return owner
         base = _torch.base_of(target)
         self._owners.pop(storage, None)
@@ -187,6 +187,11 @@ class Recording:
                     return Hidden(earlier, tensor.detach(), node.name(), number - earlier.nodes.start)
                 break
         return Constant(tensor)
+
+    def _maker_of(self, storage: torch.UntypedStorage | None) -> Entry | None:
+        reference = None if storage is None else self._owners.get(storage)
+        entry = None if reference is None else reference()
+        return None if entry is None or entry.function is None else entry
 
     def _insert(self, function: Any, args: Any, result: Tensor, frame: FrameType, *, is_tracked: bool) -> Entry:
         entry = self.begin(function, tensors_in(args), opaque=False)
@@ -215,7 +220,7 @@ class Recording:
         key = id(tensor)
         self._results[key] = result, weakref.ref(tensor, partial(self._results.pop, key))
         if is_plain(tensor):
-            self._owners.setdefault(tensor.untyped_storage(), result.entry)
+            self._owners.setdefault(tensor.untyped_storage(), weakref.ref(result.entry))
 
     def _shed(self, room: int) -> None:
         while self._weight > room:
