@@ -63,6 +63,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'gradguard' has no attribute {name!r}")
     if name == "watch":  # it waits for the script to import PyTorch, which reads the environment
         return importlib.import_module("gradguard.hosts.script.watch").watch
+    importlib.import_module("torch")  # the command then imports its guard, which must find none of ours half done
     for home, names in _CORE.items():  # all at once, so that no import is left for the middle of a step
         module = importlib.import_module(f"gradguard.{home}")
         globals().update({each: getattr(module, each) for each in names})

@@ -1,6 +1,7 @@
 """``gradguard run`` and ``gradguard check``: guard a script that is not edited."""
 
 import argparse
+import os
 import sys
 import threading
 import traceback
@@ -68,7 +69,16 @@ def _run(script: Script, watch: Watch) -> int:
 
 
 def _check(script: Script, watch: Watch, *, is_child: bool) -> int:
+    assert watch.preflight is not None
     has_crashed = False
+
+    def exit_at_once() -> None:
+        watch.close()
+        status = _conclude(watch, has_crashed=False, is_child=is_child)
+        sys.stdout.flush()
+        os._exit(status)
+
+    watch.preflight.exit_at_once = exit_at_once
     try:
         _run(script, watch)
     except (WrongOption, KeyboardInterrupt):
@@ -82,6 +92,10 @@ def _check(script: Script, watch: Watch, *, is_child: bool) -> int:
         is_ours = type(error).__name__ == "BrokenGradientError"
         if watch.ledger.is_first_rank or not is_ours:
             traceback.print_exception(error.with_traceback(None) if is_ours else error, file=sys.__stderr__)
+    return _conclude(watch, has_crashed=has_crashed, is_child=is_child)
+
+
+def _conclude(watch: Watch, *, has_crashed: bool, is_child: bool) -> int:
     status = status_of(watch.ledger, has_crashed=has_crashed)
     if is_child:  # a launcher would end the other ranks, and its own process gives the verdict
         return int(has_crashed)

@@ -27,10 +27,9 @@ class Script:
     def named(cls, name: str, arguments: list[str], *, is_module: bool) -> "Script":
         """Raises ``ValueError``. An installed command such as ``trl`` is a script too."""
         if is_module:
-            top = name.partition(".")[0]
             if name.endswith(".py") and os.path.isfile(name):
                 raise ValueError(f"{name!r} is a file. Leave out -m")
-            if not (top and (importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or _is_installed(top))):
+            if not _is_a_module(name):
                 raise ValueError(f"there is no module named {name!r}")
         elif os.path.basename(name).rstrip("0123456789.") == "python":
             raise ValueError(f"leave out {name!r}: the script runs in the Python that gradguard is installed in")
@@ -69,8 +68,14 @@ def _search_first(folder: str) -> None:
         sys.path[0] = folder
 
 
-def _is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
+def _is_a_module(name: str) -> bool:
+    """Without importing the packages above it."""
+    top, *parts = name.split(".")
+    find = importlib.machinery.PathFinder.find_spec
+    spec = (find(top, [os.getcwd()]) or importlib.util.find_spec(top)) if top else None
+    for part in parts:
+        spec = spec and find(part, list(spec.submodule_search_locations or ()))
+    return spec is not None
 
 
 def _is_python(command: str) -> bool:

@@ -428,3 +428,86 @@ print(dict(torch._dynamo.utils.counters["stats"]))
 show(model)
 """,
 )
+
+SCRIPTS["a model that prints, and is traced, exported and evaluated first"] = (
+    4,
+    """
+import logging
+(log := logging.Logger("script")).addHandler(logging.StreamHandler(sys.stdout))
+class Talkative(Fused):
+    def forward(self, x):
+        print("shape", x.shape), log.warning("mean %s", x.mean().item())
+        return super().forward(x)
+other, x = mlp(4, 4), torch.randn(16, 4)
+print(torch.jit.trace(other, x).code, torch.fx.symbolic_trace(other).code, torch.export.export(other, (x,)).graph)
+encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+tokens, padding = torch.randn(2, 3, 8), torch.tensor([[False] * 3, [False, False, True]])
+for mode, call in (torch.inference_mode, encoder), (torch.no_grad, encoder.forward):
+    with mode():
+        print(call(tokens, src_key_padding_mask=padding).tolist())
+model = mlp(4, 1, Talkative())
+optimizer = torch.optim.Adam(model.parameters())
+for _ in range(5):
+    update(optimizer, model(torch.randn(16, 4)).square().mean())
+show(model)
+""",
+)
+
+SCRIPTS["a scripted function and a scripted module"] = (
+    4,
+    """
+@torch.jit.script
+def swish(x):
+    return x * x.sigmoid()
+model = torch.jit.script(mlp(4, 2))
+optimizer = torch.optim.Adam(model.parameters())
+for _ in range(5):
+    update(optimizer, Skew.apply(swish(model(torch.randn(16, 4)))).square().mean())
+show(model)
+""",
+)
+
+SCRIPTS["an attack on the input before each update"] = (
+    4,
+    """
+model = mlp(4, 2, Fused())
+optimizer = torch.optim.Adam(model.parameters())
+for _ in range(5):
+    x = torch.randn(16, 4, requires_grad=True)
+    F.cross_entropy(model(x), labels := (x[:, 0] > 0).long()).backward()
+    update(optimizer, F.cross_entropy(model((x + 0.1 * x.grad.sign()).detach()), labels))
+show(model)
+""",
+)
+
+SCRIPTS["a cache of gradients"] = (
+    4,
+    """
+model = mlp(4, 3, Fused())
+optimizer = torch.optim.Adam(model.parameters())
+for _ in range(5):
+    chunks = torch.randn(2, 8, 4)
+    with torch.no_grad():
+        codes = torch.cat([model(chunk) for chunk in chunks])
+    F.cross_entropy(codes.requires_grad_() @ codes.T, torch.arange(16)).backward()
+    for chunk, gradient in zip(chunks, codes.grad.split(8)):
+        model(chunk).backward(gradient)
+    optimizer.step(), optimizer.zero_grad()
+show(model)
+""",
+)
+
+SCRIPTS["an actor whose forward pass comes before two other losses"] = (
+    9,
+    """
+actor, critic, alpha = mlp(3, 2, Fused()), mlp(4, 1), torch.zeros(1, requires_grad=True)
+optimizers = [torch.optim.Adam(tensors) for tensors in ([alpha], critic.parameters(), actor.parameters())]
+for _ in range(5):
+    mean, spread = actor(state := torch.randn(16, 3)).float().contiguous().chunk(2, 1)
+    score = (policy := torch.distributions.Normal(mean, spread.exp())).log_prob(action := policy.rsample())
+    update(optimizers[0], -(alpha * (score - 1).detach()).mean())
+    update(optimizers[1], (critic(torch.randn(16, 4)) - 1).square().mean())
+    update(optimizers[2], (alpha.detach().exp() * score - critic(torch.cat([state, action], 1))).mean())
+show(actor, critic, alpha)
+""",
+)

@@ -45,13 +45,13 @@ sys.exit("stopped")
 ENDINGS = {
     "an error in a function": "F.mse_loss(model(torch.randn(4, 8)).expand(4, 2), torch.ones(4, 3, 2)[..., 0])",
     "an error in backward": "(loss := model(torch.ones(8))).backward(), loss.backward()",
-    "ctrl-c in a module": "model.register_forward_hook(lambda *_: os.kill(os.getpid(), 2) or sum(range(9))), train(1)",
+    "ctrl-c in a module": "model.register_forward_hook(lambda *_: signal.default_int_handler(2, None)), train(1)",
 }
 
 
 @pytest.mark.parametrize("name", ENDINGS)
 def test_a_traceback_and_its_status_are_pythons(name):
-    script = f"{SETUP}import warnings\nwarnings.simplefilter('ignore')\ntrain(1)\n{ENDINGS[name]}"
+    script = f"{SETUP}import signal, warnings\nwarnings.simplefilter('ignore')\ntrain(1)\n{ENDINGS[name]}"
     (plain, _), (guarded, reports) = launch(script), launch(script, "run")
     assert plain.returncode == guarded.returncode == (-signal.SIGINT if "ctrl-c" in name else 1)
     assert guarded.stderr[guarded.stderr.index("Traceback") :] == plain.stderr
@@ -167,6 +167,7 @@ def test_the_ranks_that_lightning_starts_are_guarded(monkeypatch):
 
 SAVES = {
     "each step": "for _ in range(99):\n    train(2)\n    torch.save(model.state_dict(), 'last.pt')",
+    "a bare except": "while True:\n    try:\n        train(1)\n    except:\n        pass",
     "finally": "try:\n    train(99)\nfinally:\n    torch.save(model, open('last.pt', 'wb'))",
 }
 

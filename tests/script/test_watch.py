@@ -149,7 +149,7 @@ def test_a_failure_that_the_script_swallows_is_said_at_the_end(capsys):
 def test_backward_inside_compiled_code_is_no_pass_and_changes_nothing():
     script = two_models("train(x)", steps=4).replace(
         "for step",
-        "train = torch.compile(lambda x: update(optimizer, head(encoder(x)).square().mean()), backend='eager')\nfor step",
+        "train = torch.compile(lambda x: update(optimizer, head(encoder(x)).mean()), backend='eager')\nfor step",
     )
     script += "show(encoder, head)"
     plain, guard = execute(script), watched(script)

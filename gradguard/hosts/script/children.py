@@ -11,7 +11,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from gradguard.guard.patches import Patches
+from gradguard.hosts.script.lasting import LastingPatches
 from gradguard.hosts.script.ledger import Ledger
 
 
@@ -21,7 +21,7 @@ class Children:
         self._ledger, self._watch_in_child, self._flags = ledger, watch_in_child, flags
         self._folder: str | None = None
         self.after_join: Callable[[], None] = lambda: None
-        self.patches = Patches()
+        self.patches = LastingPatches()
         self.patches.wrap(BaseProcess, "start", self._start)
         self.patches.wrap(BaseProcess, "join", self._join)
         if flags is not None:

@@ -44,7 +44,7 @@ class ScriptEvents(LoopEvents):
         self._thread = threading.get_ident()
         self._optimizers.batch_begins()
         self._look_for_misuse()
-        self.batches, self._is_open, self.host.was_asked = self.batches + 1, True, False
+        self.batches, self._is_open, self.host.was_asked, self.host.obstacle = self.batches + 1, True, False, ""
         self.host.device = device_of_step(self.host.model, roots)
         self._listens = self._run.batch_begins(self.batches - 1, place)
 

@@ -5,7 +5,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -25,19 +25,22 @@ from gradguard.hosts.loop.wrappers import innermost
 from gradguard.hosts.script.events import ScriptEvents, nodes_behind
 from gradguard.hosts.script.host import ScriptHost, ScriptRun
 from gradguard.hosts.script.imports import ImportHooks
+from gradguard.hosts.script.lasting import LastingPatches
 from gradguard.hosts.script.ledger import Ledger
 from gradguard.hosts.script.models import Models, optimizers_at_hand
 from gradguard.hosts.script.names import resolved
-from gradguard.hosts.script.outputs import Outputs
+from gradguard.hosts.script.outputs import Outputs, silence
 from gradguard.hosts.script.places import Places, caller_of_backward, name_of
 from gradguard.hosts.script.preflight import Preflight
 from gradguard.hosts.script.recovery.program import Program
 from gradguard.hosts.script.recovery.recorder import Recorder
 from gradguard.hosts.script.recovery.recording import Recording
-from gradguard.hosts.script.request import Request
+from gradguard.hosts.script.recovery.snapshot import Snapshot
+from gradguard.hosts.script.request import Request, WrongOption
 from gradguard.hosts.script.trainers import Trainers
-from gradguard.progress import say
+from gradguard.progress import log, say
 from gradguard.replay.context import is_checking
+from gradguard.step.step import Start
 from gradguard.tensors import tensors_in
 
 MOST_RUNS = 16
@@ -62,15 +65,16 @@ class ScriptGuard(Guard):
         """Of the batch that has begun, until its backward pass."""
         self._runs = self._hurries = self._updates = self._busy = 0
         self._is_inside = self._has_left = False
-        self._patches, self._outermost = Patches(), Patches()
+        self._patches, self._outermost, self._lasting = Patches(), Patches(), LastingPatches()
         self._trainers = Trainers(self._asked, ledger, self._outputs, self._another_guard_comes_or_goes)
         self._trainers.attach_to_any(imports)
         if preflight is not None:
             preflight.is_ours = lambda: bool(self._busy) or is_checking() or _is_called_by_us()
         self._patches.wrap(Tensor, "backward", self._tensors_backward)
-        self._patches.wrap(torch.optim.Optimizer, "__init__", self._new_optimizer)
+        self._lasting.wrap(torch.optim.Optimizer, "__init__", self._new_optimizer)
+        self._lasting.wrap(Start, "rewinding", self._during_a_check)
         if torch.distributed.is_available():
-            self._patches.wrap(torch.distributed, "destroy_process_group", self._ranks_part)
+            self._lasting.wrap(torch.distributed, "destroy_process_group", self._ranks_part)
         _torch.never_compile(type(torch.Tensor.backward).__call__)
         self._come_first()
         imports.around(_patches.DYNAMO, self._recorder.paused)  # it keeps PyTorch's own methods, to know them by
@@ -82,6 +86,9 @@ class ScriptGuard(Guard):
         finally:
             self.leave()
             self._outputs.close()
+        for row in self._ledger.rows.values() if finished and len(self._ledger.rows) > 1 else ():
+            if not row.verdicts and self._ledger.is_first_rank:
+                say(f"the loss at {row.loss} has not been checked: {row.obstacle or 'it had no gradient to check.'}")
         last = self._ledger[-1] if self._ledger else None
         is_unseen = not isinstance(error, BrokenGradientError) and self._asked.on_failure == "raise"
         if last is not None and last.verdict == "fail" and is_unseen and self._ledger.is_first_rank:
@@ -92,7 +99,7 @@ class ScriptGuard(Guard):
         self._models.on_loss, self._has_left = lambda: None, True
         if self._events is not None:
             self._events.stand_aside()
-        for patches in (self._patches, self._outermost, self._trainers.patches):
+        for patches in (self._patches, self._outermost, self._lasting, self._trainers.patches):
             patches.remove()
 
     # What the script calls.
@@ -148,8 +155,10 @@ class ScriptGuard(Guard):
                 return original(tensors, *args, **kwargs)
             given = args[0] if args else kwargs.get("grad_tensors")
             cotangents = list(given) if isinstance(given, list | tuple) else [given] * len(roots)
-            is_scalar = all(c is not None or r.numel() == 1 for r, c in zip(roots, cotangents, strict=False))
-            if len(cotangents) != len(roots) or not is_scalar:
+            fits = all(
+                r.numel() == 1 if c is None else c.shape == r.shape for r, c in zip(roots, cotangents, strict=False)
+            )
+            if len(cotangents) != len(roots) or not fits:
                 return original(tensors, *args, **kwargs)
             if self._where is None:
                 self._begin_batch(roots, sys._getframe(1))
@@ -176,7 +185,7 @@ class ScriptGuard(Guard):
         self._optimizers[id(optimizer)] = optimizer
         if self._hurries < MOST_RUNS and threading.get_ident() == self._recorder.thread:
             with self._recorder.paused():
-                if not self._models.knows(p for p in parameters_of([optimizer]) if p.requires_grad):
+                if not self._models.uses(p for p in parameters_of([optimizer]) if p.requires_grad):
                     self._places.expect_another(self._events.batches if self._events else 0)
                     self._recorder.turn(on=True)
 
@@ -184,6 +193,13 @@ class ScriptGuard(Guard):
         if not any(group is not None for group in (*args, *kwargs.values())) and not _is_called_by_us():
             self._end_run(finished=sys.exc_info()[1] is None)
         original(*args, **kwargs)
+
+    @contextmanager
+    def _during_a_check(self, original: Callable[..., Any], *args: Any) -> Iterator[Any]:
+        """One that the script makes itself prints what it would without us."""
+        is_ours = self._trainers.have_our_guard or isinstance(args[0], Snapshot)
+        with self._recorder.paused(), silence() if is_ours else nullcontext(), original(*args) as rewinder:
+            yield rewinder
 
     def _another_guard_comes_or_goes(self) -> None:
         self._end_run(finished=True)
@@ -220,12 +236,25 @@ class ScriptGuard(Guard):
             if self._models.is_empty and self._runs < MOST_RUNS:
                 self._end_run(finished=True)
             if self._events is None or self._recorder.is_on or self._places.is_new(where):
-                self._look_around(roots, frame)
+                with self._sparing_the_script():
+                    self._look_around(roots, frame)
             if self._events is not None:
                 self._where = where
                 self._ledger.turn_to(name_of(*where))
                 self._events.begin_batch(where, roots)
                 self._come_first()
+
+    @contextmanager
+    def _sparing_the_script(self) -> Iterator[None]:
+        try:
+            yield
+        except WrongOption:
+            raise
+        except Exception as error:
+            log.debug("the script's models could not be found", exc_info=True)
+            say(f"the guard stops here, as it cannot find what is trained ({type(error).__name__}: {error})")
+            self.leave()
+            self._events = None
 
     def _look_around(self, roots: list[Tensor], frame: FrameType) -> None:
         """Where no optimizer says what is trained, any tensor that gets a gradient is."""
@@ -240,6 +269,7 @@ class ScriptGuard(Guard):
         callees = {id(e.callee): e.callee for e in self._recorder.recording.entries() if e.opaque}.values()
         called = [callee for callee in callees if isinstance(callee, nn.Module)]
         is_new = self._models.find([*trained, *leaves * is_by_hand], leaves, called, frame)
+        self._models.note_use([*trained, *leaves], has_optimizers=bool(self._optimizers))
         if self._events is None and not self._models.is_empty:
             self._begin_run()
         elif is_new and self._hurries < MOST_RUNS:
@@ -286,16 +316,18 @@ class ScriptGuard(Guard):
         if inside is not None:
             is_module = isinstance(inside, nn.Module) and _torch.compiled_from(inside) is None
             raise Abort(INSIDE, Trouble.THIS_BATCH if is_module else Trouble.OTHER)
-        if (error := self._recorder.error) is not None:
-            self._recorder.error = None
-            raise Abort(f"the step could not be recorded ({type(error).__name__}: {error}).")
-        trained = set(map(id, self._models.parameters()))
-        return Program(self._recorder.recording, roots, cotangents, nodes_behind(roots), trained)
+        trained, error = set(map(id, self._models.parameters())), self._recorder.error
+        program = Program(self._recorder.recording, roots, cotangents, nodes_behind(roots), trained)
+        if error is not None and any(getattr(value, "grad_fn", None) for value in tensors_in(program.batch)):
+            raise Abort(f"the step could not be recorded ({error}).")
+        return program
 
     def _note_cost(self) -> None:
         schedule, row = self._state.schedule, self._ledger.row
         if row is not None and self._events is not None and self._events.host.was_asked:
-            row.seconds, row.step_seconds = schedule.costs()
+            row.obstacle = self._events.host.obstacle or row.obstacle
+            if row.verdicts and not self._events.host.obstacle:
+                row.seconds, row.step_seconds = schedule.costs()
 
     def _end_run(self, *, finished: bool) -> None:
         if (events := self._events) is None:
@@ -314,6 +346,7 @@ class ScriptGuard(Guard):
         """Its weights and gradients go with the run. Ranks may not lose theirs at the same moment."""
         is_quiet = not (self._busy or self._is_inside or is_checking() or is_capturing() or sys.is_finalizing())
         is_here = threading.get_ident() == self._recorder.thread and _torch.running_node() is None
+        is_quiet &= not self._recorder.is_busy
         is_alone = self._events is not None and self._events.host.world_size == 1
         if is_quiet and is_here and is_alone and self._models.is_empty and self._runs < MOST_RUNS:
             with suppress(BrokenGradientError):  # it is said at the end

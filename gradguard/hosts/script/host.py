@@ -54,7 +54,7 @@ class ScriptHost(LoopHost):
         self.layers, self._models = [models], models
         self.recover: Callable[[], Program] | None = None
         """While a loss is on its way to backward, and has been recorded."""
-        self.was_asked = False
+        self.was_asked, self.obstacle = False, ""
         self._programs = weakref.WeakValueDictionary[int, Program]()
 
     def save_state(self, arguments: tuple[Any, ...], *, with_weights: bool = False) -> Start | Obstacle:
@@ -70,7 +70,8 @@ class ScriptHost(LoopHost):
             snapshot, program.snapshot = program.snapshot or Snapshot(self._whole), None
             return self._complete(snapshot, program, batch)
         except (Exception, Abort) as error:
-            return obstacle_from(error)
+            self.obstacle = (obstacle := obstacle_from(error)).reason
+            return obstacle
 
     def _complete(self, snapshot: Snapshot, program: Program, batch: list[Any]) -> Snapshot:
         callees = [entry.callee for entry in program.entries if entry.opaque]

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import time
 from collections import deque
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -28,6 +29,8 @@ class Row:
     seconds: float = 0.0
     """Of its latest check."""
     step_seconds: float = 0.0
+    obstacle: str = ""
+    """The latest reason why a check was put off."""
 
     @property
     def verdict(self) -> str:
@@ -44,7 +47,7 @@ class Ledger(deque["Report"]):
         self.added, self.is_first_rank = 0, os.environ.get("RANK", "0") == "0"
         self.has_ended = False
         """A preflight has ended the script, in this process or in one that it has started."""
-        self._saved, self._others = -1, list[dict[str, Any]]()
+        self._saved, self._next_save, self._others = 0, 0.0, list[dict[str, Any]]()
         self._replaces = False
 
     def turn_to(self, loss: str) -> Row:
@@ -65,10 +68,11 @@ class Ledger(deque["Report"]):
             row.tensors = list(dict.fromkeys([*row.tensors, *row.checked, *report.unexercised, *report.unresolved]))
 
     def save(self, *, is_last: bool = False) -> None:
-        """After each new report, since a job may be killed. The file is whole at all times."""
-        if self.file is None or not self.is_first_rank or (self._saved == self.added and not is_last):
+        """After a new report, since a job may be killed. Less often once there are many."""
+        is_due = self._saved != self.added and (time.monotonic() >= self._next_save or self[-1].verdict == "fail")
+        if self.file is None or not self.is_first_rank or not (is_due or is_last):
             return
-        self._saved, target = self.added, Path(self.file)
+        self._saved, self._next_save, target = self.added, time.monotonic() + len(self) / 100, Path(self.file)
         contents = {
             "format_version": FORMAT_VERSION,
             "reports": [*self._others, *map(as_posted, self)],

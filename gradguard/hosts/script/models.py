@@ -32,6 +32,9 @@ class Models(nn.Module):
         self.roots: dict[str, weakref.ref[nn.Module]] = {}
         self.variable = ""
         """What the script calls the one that has no prefix."""
+        self.idle: set[str] = set()
+        """Nobody trains these tensors, and nobody has frozen them, as in a target network."""
+        self._used: set[str] = set()
         self.wrappers = weakref.WeakSet[nn.Module]()
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
@@ -45,8 +48,19 @@ class Models(nn.Module):
     def is_empty(self) -> bool:
         return not (_torch.parameter_slots(self) or any(reference() for reference in self.roots.values()))
 
-    def knows(self, tensors: Iterable[Tensor]) -> bool:
-        return self._known().issuperset(map(id, tensors))
+    def uses(self, tensors: Iterable[Tensor]) -> bool:
+        return {id(each) for name, each in self.named_parameters() if name not in self.idle}.issuperset(
+            map(id, tensors)
+        )
+
+    def note_use(self, tensors: Iterable[Tensor], *, has_optimizers: bool) -> None:
+        """These are in an optimizer, or have got a gradient."""
+        used, named = set(map(id, tensors)), dict(self.named_parameters())
+        self._used |= {name for name, tensor in named.items() if id(tensor) in used}
+        self.idle.clear()
+        self.idle.update(
+            name for name in named if has_optimizers and name not in self._used and named[name].requires_grad
+        )
 
     def _known(self) -> set[int]:
         return set(map(id, self.parameters()))

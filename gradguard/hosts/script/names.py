@@ -1,7 +1,7 @@
 """Options name a script's modules and classes before those exist."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -11,6 +11,14 @@ from gradguard.arguments import matches
 from gradguard.guard.options import Options
 from gradguard.hosts.script.models import Models
 from gradguard.hosts.script.request import WrongOption
+
+
+@dataclass(frozen=True)
+class _Options(Options):
+    idle: Collection[str] = ()
+
+    def selects(self, name: str) -> bool:
+        return name not in self.idle and super().selects(name)
 
 
 def resolved(options: Options, models: nn.Module, *, is_strict: bool = True) -> Options:
@@ -40,7 +48,7 @@ def resolved(options: Options, models: nn.Module, *, is_strict: bool = True) -> 
     except ValueError as error:
         if is_strict:
             raise WrongOption(str(error)) from None
-    return found
+    return _Options(**vars(found), idle=models.idle) if isinstance(models, Models) else found
 
 
 def _subclasses(base: type) -> Iterator[type]:

@@ -1,13 +1,19 @@
 """Under the command the guard writes only to its own folder, and its messages show the command's options."""
 
+import logging
 import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
 from gradguard.guard.host import Host
+from gradguard.guard.patches import Patches
 from gradguard.hosts.loop.host import LoopHost
 from gradguard.hosts.script.request import Request
+from gradguard.replay.context import is_checking
 
 
 class _Flags(str):
@@ -23,6 +29,23 @@ class _Flags(str):
 class _Allowing(str):
     def format(self, entries: str) -> str:  # type: ignore[override]
         return _Flags().format(f"allow=[{entries}]")
+
+
+@contextmanager
+def silence() -> Iterator[None]:
+    """A module that prints or logs does so once, however often a check runs it."""
+    patches = Patches()
+
+    def drop(original: Any, *args: Any) -> Any:
+        return (len(args[0]) if type(args[0]) is str else None) if is_checking() else original(*args)
+
+    try:
+        for stream in {id(each): each for each in (sys.stdout, sys.stderr) if hasattr(each, "__dict__")}.values():
+            patches.wrap_in_this_thread(stream, "write", drop)
+        patches.wrap_in_this_thread(logging.Logger, "handle", drop)
+        yield
+    finally:
+        patches.remove()
 
 
 class Outputs(LoopHost):

@@ -8,15 +8,18 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
-from gradguard.guard.patches import Patches
 from gradguard.guard.schedule import EARLY
 from gradguard.hosts.script.imports import ImportHooks
+from gradguard.hosts.script.lasting import LastingPatches
 from gradguard.hosts.script.ledger import Ledger
 
 PATIENCE, MOST_BACKWARDS = 32, 256
 """Backward passes for which a loss is waited for, and after which a preflight ends whatever it has."""
+MOST_TRIES = 8
+"""To end a script that catches everything."""
 _SAVERS = {"torch": ["save"], "safetensors.torch": ["save_file"]}
 """They write in native code, which Python's audit does not see. Each takes the path second."""
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".zip", ".tar", ".npz", ".h5")
 _CACHES = ("__pycache__", f"{os.sep}.cache{os.sep}", "torchinductor_", f"{os.sep}.triton{os.sep}", "gradguard-")
 
 
@@ -30,14 +33,16 @@ class Preflight:
         self._latest: dict[str, int] = {}
         self._made: set[str] = set()
         """The files that this run has made itself."""
-        self._thread, self._patches = threading.get_ident(), Patches()
+        self._patches = LastingPatches()
         self.is_armed, self.stopped_at = True, ""
+        self._tries = 0
+        self.exit_at_once: Callable[[], object] = lambda: None
         self.is_ours: Callable[[], bool] = lambda: False
         """Whether the guard itself is at work."""
 
     def before_backward(self) -> None:
         """The update that followed the last one has been seen too."""
-        rows, self._thread = self._ledger.rows.values(), threading.get_ident()
+        rows = self._ledger.rows.values()
         if self._ledger.row is not None:
             self._latest[self._ledger.row.loss] = self.backwards
         waiting = [row for row in rows if self.backwards - self._latest.get(row.loss, 0) < PATIENCE]
@@ -56,7 +61,9 @@ class Preflight:
             self.end()
 
     def end(self) -> NoReturn:
-        self._ledger.has_ended = True
+        self._ledger.has_ended, self._tries = True, self._tries + 1
+        if self._tries > MOST_TRIES:
+            self.exit_at_once()
         raise PreflightEnds
 
     def is_its_end(self, error: BaseException | None) -> bool:
@@ -82,7 +89,15 @@ class Preflight:
             self._patches.wrap(sys.modules[name], function, self._save)
 
     def _save(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._before_write(args[1] if args[1:] else kwargs.get("f", kwargs.get("filename")), is_checkpoint=True)
+        """One rank must not leave before the others, so there nothing is written and the script goes on."""
+        target, ranks = (
+            args[1] if args[1:] else kwargs.get("f", kwargs.get("filename")),
+            sys.modules["torch"].distributed,
+        )
+        is_among_ranks = ranks.is_available() and ranks.is_initialized() and self.is_armed and not self.is_ours()
+        if is_among_ranks and isinstance(target, str | os.PathLike) and (self.backwards or os.path.exists(target)):
+            return None
+        self._before_write(target, is_checkpoint=True)
         return original(*args, **kwargs)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
@@ -108,7 +123,5 @@ class Preflight:
         if must_end:
             self.stopped_at = self.stopped_at or ("" if self._ledger.has_ended else path)
             self.end()
-        self._made.add(path) if not is_old else None
-
-
-_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".zip", ".tar", ".npz", ".h5")
+        if not is_old:
+            self._made.add(path)

@@ -11,11 +11,11 @@ from typing import Any
 
 from gradguard.guard.guard import Guard
 from gradguard.guard.options import Options
-from gradguard.guard.patches import Patches
 from gradguard.guard.run import Run
 from gradguard.guard.state import State
 from gradguard.hosts.script.host import ScriptRun
 from gradguard.hosts.script.imports import ImportHooks
+from gradguard.hosts.script.lasting import LastingPatches
 from gradguard.hosts.script.ledger import Ledger
 from gradguard.hosts.script.outputs import Outputs
 from gradguard.report import Report
@@ -46,7 +46,8 @@ class Trainers:
         """``on_change`` is called when another guard's run begins or ends."""
         self._options, self._ledger, self._outputs, self._on_change = options, ledger, outputs, on_change
         self._runs = weakref.WeakKeyDictionary[Run, State]()
-        self.patches = Patches()
+        self.have_our_guard = False
+        self.patches = LastingPatches()
         self.patches.wrap(Run, "__init__", self._run_begins)
         self.patches.wrap(Run, "run_ends", self._run_ends)
 
@@ -66,7 +67,8 @@ class Trainers:
         if not isinstance(run, ScriptRun):
             self._runs[run] = state
             self._on_change()
-            if getattr(host, "is_attached", False):
+            self.have_our_guard = getattr(host, "is_attached", False)
+            if self.have_our_guard:
                 self._outputs.take_over(host)
             self._ledger.turn_to(type(host.model).__name__)
             self._ledger.is_first_rank, reports = host.rank == 0, _Shared(reports, self._ledger)
@@ -78,6 +80,7 @@ class Trainers:
         finally:
             self.note_cost()
             if self._runs.pop(run, None) is not None:
+                self.have_our_guard = False
                 self._on_change()
 
     @contextmanager

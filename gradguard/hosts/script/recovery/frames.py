@@ -1,5 +1,6 @@
 """Where in the script a call was made, and how to make it again from there."""
 
+import builtins
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -81,4 +82,5 @@ _PASS_ON: CodeType = (lambda self, call: call()).__code__
 
 @lru_cache(maxsize=4096)
 def _frame_at(file: str, number: int, method: str) -> Callable[..., Any]:
-    return FunctionType(_PASS_ON.replace(co_filename=file, co_firstlineno=number, co_name=method), {"__name__": file})
+    scope = {"__name__": file, "__builtins__": builtins}  # native code imports through those
+    return FunctionType(_PASS_ON.replace(co_filename=file, co_firstlineno=number, co_name=method), scope)

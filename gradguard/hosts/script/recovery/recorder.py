@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
 
@@ -24,7 +24,6 @@ from gradguard.hosts.script.recovery.recording import Recording
 from gradguard.progress import log
 from gradguard.replay.calls import methods, writes_first_argument
 from gradguard.replay.context import is_checking
-from gradguard.step.step import Start
 from gradguard.tensors import EPSILON, tensors_in
 
 _GIVE_NO_TENSOR = frozenset(methods("size dim numel stride item tolist is_floating_point is_contiguous __len__"))
@@ -32,14 +31,15 @@ _VIEWS = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 """The attributes of a tensor that are made of its values."""
 _MARKS = frozenset({"register_hook", "requires_grad_", "requires_grad"})
 """These change a tensor, and none of its values."""
+_WITH_A_FAST_PATH = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 
 
 class Recorder(TorchFunctionMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording, self.thread = recording, threading.get_ident()
-        self.is_on = self._is_busy = False
-        self.error: Exception | None = None
+        self.is_on = self.is_busy = False
+        self.error: str | None = None
         self._doors: ExitStack | None = None
         self._pauses: list[object] = []
         self._calls: list[tuple[Any, object]] = []
@@ -87,6 +87,8 @@ class Recorder(TorchFunctionMode):
         return callee
 
     def _update(self) -> None:
+        if self.is_busy and threading.get_ident() == self.thread:
+            return  # PyTorch has taken the mode off, and will put it back
         if self.is_on and not self._pauses:
             self._doors = self._doors or self._install()
         elif self._doors is not None:
@@ -98,40 +100,44 @@ class Recorder(TorchFunctionMode):
         doors.callback(patches.remove)
         patches.wrap(nn.Module, "__call__", self._call)
         patches.wrap(torch.jit.ScriptFunction, "__call__", self._call)
-        patches.wrap(Start, "rewinding", self._during_a_check)
+        for kind in _WITH_A_FAST_PATH:
+            patches.wrap(kind, "forward", self._forward)
         doors.enter_context(_patches.intercepting_compiled_code(self._compiled_code_begins))
         doors.enter_context(_patches.intercepting_functions(self._apply))
         doors.enter_context(_patches.lowest_function_mode(self))
         return doors
 
-    def _listens(self) -> bool:
-        is_ours = self._doors is not None and not self._is_busy and threading.get_ident() == self.thread
-        return is_ours and not (is_checking() or _torch.inside_functorch() or torch.is_inference_mode_enabled())
+    def _is_in_the_way(self) -> bool:
+        return self._doors is not None and not self.is_busy and threading.get_ident() == self.thread
+
+    def _records(self) -> bool:
+        is_traced = torch.jit.is_tracing() or torch.compiler.is_compiling() or _torch.inside_functorch()  # type: ignore[attr-defined]
+        return not (is_traced or is_checking() or torch.is_inference_mode_enabled() or is_capturing())
 
     def _spared(self, work: Callable[..., Any], *args: Any) -> Any:
         """The script must notice no trouble of ours."""
         try:
             with _torch.unobserved():
-                return None if is_capturing() else work(*args)
+                return work(*args)
         except Exception as error:
             log.debug("a call could not be recorded", exc_info=True)
-            self.error = error.with_traceback(None)
+            self.error = f"{type(error).__name__}: {error}"
             return None
 
     # PyTorch's functions.
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _GIVE_NO_TENSOR or not self._listens():
+        if func in _GIVE_NO_TENSOR or not self._is_in_the_way():
             return func(*args, **kwargs)
-        finish = self._spared(self._before_function, func, args, kwargs, sys._getframe(1))
-        self._is_busy = True
+        self.is_busy = True
         try:
+            finish = self._records() and self._spared(self._before_function, func, args, kwargs, sys._getframe(1))
             result = func(*args, **kwargs)
+            if finish:
+                self._spared(finish, result)
         finally:
-            self._is_busy = False
-        if finish is not None:
-            self._spared(finish, result)
+            self.is_busy = False
         return result
 
     def _before_function(self, func: Any, args: Any, kwargs: Any, frame: FrameType) -> Callable[[Any], None] | None:
@@ -173,12 +179,15 @@ class Recorder(TorchFunctionMode):
     # Opaque calls.
 
     def _call(self, original: Callable[..., Any], callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(callee) in self._trainers:
+        if type(callee) in self._trainers or _has_its_own_call(type(callee)):
             return original(callee, *args, **kwargs)
         return self._apply(callee, partial(original, callee), args, kwargs)
 
+    def _forward(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self._apply(bound := partial(original, module), bound, args, kwargs)
+
     def _apply(self, callee: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._listens():
+        if not self._is_in_the_way():
             return call(*args, **kwargs)
         finish, result = self._open(callee, args, kwargs, sys._getframe(1)), None
         try:
@@ -189,7 +198,8 @@ class Recorder(TorchFunctionMode):
 
     def _open(self, callee: Any, args: Any, kwargs: Any, frame: FrameType) -> Callable[[Any], None]:
         self._calls.append(call := (callee, self.pause()))
-        entry = self._spared(self._before_opaque, callee, (args, kwargs), frame)
+        is_wanted = self._records() and (torch.is_grad_enabled() or not self.recording.is_evaluating)
+        entry = self._spared(self._before_opaque, callee, (args, kwargs), frame) if is_wanted else None
         listener = entry and entry.snapshot and entry.snapshot.listener
         if listener:
             listener.turn(on=True)
@@ -212,14 +222,14 @@ class Recorder(TorchFunctionMode):
         return entry
 
     def _compiled_code_begins(self, frame: FrameType) -> Callable[[Any], None] | None:
-        if not (_torch.is_compile_wrapper(frame) and self._listens() and frame.f_back):
+        if not (_torch.is_compile_wrapper(frame) and self._is_in_the_way() and frame.f_back):
             return None
         variables = variables_of(frame)
         callee = _patches.function_running_in(frame, variables)
         return self._open(callee, variables["args"], variables["kwargs"], frame.f_back)
 
-    @contextmanager
-    def _during_a_check(self, original: Callable[..., Any], *args: Any) -> Iterator[Any]:
-        """The script may make one of its own."""
-        with self.paused(), original(*args) as rewinder:
-            yield rewinder
+
+@lru_cache(maxsize=1024)
+def _has_its_own_call(kind: Any) -> bool:
+    """What that sets up around the module's call, as Keras does, a replay would lack. So the inside is recorded."""
+    return any("__call__" in vars(base) and not base.__module__.startswith("torch.") for base in kind.__mro__)

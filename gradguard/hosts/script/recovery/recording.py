@@ -53,17 +53,22 @@ class Recording:
             entry.forget()
         for held in (self._entries, self._calls, self._untracked, self._results, self._owners):
             held.clear()
-        self._weight, self.first_node = 0, _torch.next_node_number()
+        self._weight, self._outside, self.first_node = 0, 0, _torch.next_node_number()
         self.snapshot: Snapshot | None = None
         self._generators: GlobalGenerators | None = None
         self._devices: set[torch.device] = set()
+
+    @property
+    def is_evaluating(self) -> bool:
+        """So many modules in a row have run outside the graph that no more are worth noting."""
+        return self._outside > 4 * MOST_CALLS
 
     def entries(self) -> Iterator[Entry]:
         return (entry for reference in list(self._entries) if (entry := reference()) and entry.function is not None)
 
     def new_window(self) -> None:
         """A backward pass has run, or a weight has changed."""
-        self.window, self.snapshot = self.window + 1, None
+        self.window, self.snapshot, self._outside = self.window + 1, None, 0
         self._shed(0)
         while self._entries and ((old := self._entries[0]()) is None or old.window < self.window - MOST_WINDOWS):
             self._forget_oldest()
@@ -130,6 +135,7 @@ class Recording:
         entry.nodes = range(entry.nodes.start, _torch.next_node_number())
         results = results_in(result, entry)
         entry.is_tracked |= bool(entry.nodes) or (owner is not None and owner.is_tracked)
+        entry.is_tracked |= any(tensor.grad_fn is not None for tensor in results)  # as from a cast that does nothing
         for index, tensor in enumerate(results):
             if tensor.dtype in EPSILON and not isinstance(tensor, nn.Parameter):
                 self._define(tensor, Result(entry, index))
@@ -138,6 +144,7 @@ class Recording:
         self._entries.append(weakref.ref(entry))
         if len(self._entries) > MOST_ENTRIES:
             self._forget_oldest()
+        self._outside = 0 if entry.is_tracked else self._outside + entry.opaque
         if entry.is_tracked and entry.opaque:
             self._calls.append(entry)
             for node in [tensor.grad_fn for tensor in results if tensor.grad_fn is not None][:1]:
