@@ -459,6 +459,7 @@ SCRIPTS["a scripted function and a scripted module"] = (
 @torch.jit.script
 def swish(x):
     return x * x.sigmoid()
+torch.jit._state._clear_class_state(), torch.jit._recursive.concrete_type_store.__init__()  # of an earlier run
 model = torch.jit.script(mlp(4, 2))
 optimizer = torch.optim.Adam(model.parameters())
 for _ in range(5):
@@ -509,5 +510,21 @@ for _ in range(5):
     update(optimizers[1], (critic(torch.randn(16, 4)) - 1).square().mean())
     update(optimizers[2], (alpha.detach().exp() * score - critic(torch.cat([state, action], 1))).mean())
 show(actor, critic, alpha)
+""",
+)
+
+SCRIPTS["weights that are frozen for an evaluation, and for one of two calls"] = (
+    4,
+    """
+model = mlp(4, 4, Fused())
+optimizer = torch.optim.Adam(model.parameters())
+for _ in range(5):
+    x = torch.randn(16, 4, requires_grad=True)
+    print(model.requires_grad_(False)(x).mean().item())
+    hidden = model.requires_grad_(True)(x)
+    loss = model.requires_grad_(False)(hidden).square().mean() + (hidden @ model[0].weight.T).mean()
+    model.requires_grad_(True)
+    update(optimizer, loss)
+show(model)
 """,
 )

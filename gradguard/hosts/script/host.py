@@ -80,6 +80,8 @@ class ScriptHost(LoopHost):
         snapshot.add(
             [*callees, *(root for root in roots if root is not self._models), *batch, *self.model.parameters()]
         )
+        for key in program.thawed & snapshot.tensors.keys():  # it may have been saved for an evaluation
+            snapshot.tensors[key].requires_grad = True
         snapshot.root, snapshot.inputs, snapshot.program = self.model, tensors_within(batch), program
         kinds = (entry.autocast.get(self.device.type) for entry in program.entries)
         self._autocast = next(filter(None, kinds), None)

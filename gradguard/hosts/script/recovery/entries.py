@@ -93,6 +93,8 @@ class Entry:
     no_grad_at: Place = ()
     settings: Settings | None = None
     snapshot: Snapshot | None = None
+    flags: dict[int, bool] = field(default_factory=dict)
+    """By ``id``, whether each of its weights required a gradient."""
     is_tracked: bool = False
     builds_layers: bool = False
     awaits_writes: bool = False

@@ -1,7 +1,7 @@
 """The step of a script: the recorded calls that its loss descends from, as a function of their constants."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -46,6 +46,8 @@ class Program:
         self._calls = {entry: replace(entry, snapshot=None, writes=[]) for entry in ordered}
         """The recording forgets its own after backward. A gradient that is not finite is explained later."""
         self.entries = list(self._calls.values())
+        self.thawed = {key for entry in ordered for key, flag in entry.flags.items() if flag}
+        """By ``id``, the tensors that required a gradient in any of the calls."""
         reads = [*self._roots, *(read for entry in self.entries for read in entry.reads)]
         constants: dict[Any, None] = dict.fromkeys(
             getattr(r, "constant", r) for r in reads if isinstance(r, Constant | Detached)
@@ -102,7 +104,8 @@ class Program:
 
         for entry, call in self._calls.items():
             first, arguments = _torch.next_node_number(), supplied(call.arguments, supply)
-            results[entry] = _run(call, arguments, results, see)
+            with _freezing(key for key, flag in call.flags.items() if not flag and key in self.thawed):
+                results[entry] = _run(call, arguments, results, see)
             if entry in self._hidden:
                 with _torch.unobserved():
                     left = _left_behind(first, arguments)
@@ -139,6 +142,18 @@ class Program:
             with _torch.unobserved():
                 self._cuts[cut] = same_bits(again.detach(), cut.constant.value.detach())
         return bool(self._cuts[cut])
+
+
+@contextmanager
+def _freezing(keys: Iterable[int]) -> Iterator[None]:
+    """A script may freeze a critic for one of its calls."""
+    standins = current().standins
+    frozen = [standins.redirect(standins.sources[key].tensor) for key in keys if key in standins.sources]
+    for standin in frozen:
+        standin.requires_grad_(False)
+    yield
+    for standin in frozen:
+        standin.requires_grad_(True)
 
 
 def _run(entry: Entry, arguments: Any, results: dict[Any, list[Tensor]], see: See) -> list[Tensor]:

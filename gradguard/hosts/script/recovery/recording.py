@@ -117,6 +117,9 @@ class Recording:
 
         entry.arguments = described(arguments, read, lambda tensor: self.result_of(tensor) is not None)
         entry.reads, entry.place = list(reads.values()), place_of(frame)
+        leaves = [c.value for c in entry.constants() if isinstance(c.value, Tensor) and c.original() is None]
+        weights = entry.callee.parameters() if isinstance(entry.callee, nn.Module) else ()
+        entry.flags = {id(tensor): tensor.requires_grad for tensor in (*leaves, *weights)}
         entry.no_grad_at = () if entry.has_grad else self.no_grad_at
 
     def save_state(self, entry: Entry) -> None:
