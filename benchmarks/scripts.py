@@ -83,7 +83,7 @@ def cost_of_the_command() -> None:
 
 if __name__ == "__main__":
     be_quiet()
-    gradguard.LoopGuard, MODELS["Llama"].build()  # the imports are the same in all three
+    gradguard.watch().close(), gradguard.LoopGuard, MODELS["Llama"].build()  # the imports are the same in all three
     before = resident_megabytes("VmRSS")
     for number, _ in enumerate(_steps(sys.argv[1], MODELS["Llama"], EARLY_STEPS, max_overhead=1e-6)):
         if number == EARLY_STEPS - 8:

@@ -108,6 +108,7 @@ def test_lightning_still_has_what_we_read():
 
 def test_private_names_stay_in_their_modules():
     ours = {"_workings", "_with_note", "_focus_on", "_end", "_torch", "_private", "_lightning", "_fields", "_getframe"}
+    ours |= {"_exit"}
     for path in set((ROOT / "gradguard").rglob("*.py")) - {
         ROOT / "gradguard/_torch.py",
         ROOT / "gradguard/_patches.py",

@@ -45,8 +45,13 @@ class ScriptEvents(LoopEvents):
         self._optimizers.batch_begins()
         self._look_for_misuse()
         self.batches, self._is_open, self.host.was_asked, self.host.obstacle = self.batches + 1, True, False, ""
-        self.host.device = device_of_step(self.host.model, roots)
+        if self._recorder.is_on:
+            self.host.device = device_of_step(self.host.model, roots)
         self._listens = self._run.batch_begins(self.batches - 1, place)
+
+    @property
+    def is_followed(self) -> bool:
+        return self._run.is_followed
 
     def yields_to_capture(self) -> bool:
         return self._run.yields_to_capture()
@@ -78,18 +83,20 @@ class ScriptEvents(LoopEvents):
         return None if self._midway is None else self._before_update(self._midway)
 
     def _before_update(self, optimizer: Any) -> None:
-        with self._recorder.paused():
-            try:
-                super()._before_update(optimizer)
-            finally:
-                self.after_update()
+        pause = self._recorder.pause()
+        try:
+            super()._before_update(optimizer)
+        finally:
+            self._recorder.resume(pause)
+            self.after_update()
 
     def _after_update(self, optimizer: Any) -> None:
+        self._midway = None
+        if not self._recorder.is_on:
+            return super()._after_update(optimizer)
         with self._recorder.paused():
-            self._midway = None
             super()._after_update(optimizer)
-            if self._recorder.is_on:
-                self._recorder.recording.new_window()
+            return self._recorder.recording.new_window()
 
 
 def _loss_of(roots: list[Tensor], cotangents: list[Any]) -> Tensor:

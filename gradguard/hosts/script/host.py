@@ -18,6 +18,7 @@ from gradguard.hosts.script.recovery.program import Program
 from gradguard.hosts.script.recovery.snapshot import Snapshot
 from gradguard.measurement import Obstacle
 from gradguard.report import Report
+from gradguard.step.peers import Peers
 from gradguard.step.reach import tensors_within
 from gradguard.step.step import See, Start
 
@@ -103,14 +104,19 @@ class ScriptRun(Run):
     def __init__(self, host: ScriptHost, *args: Any) -> None:
         super().__init__(host, *args)
         self._checker.save_state = host.save_state  # type: ignore[method-assign]
+        self._watch.before_forward = lambda: None  # type: ignore[method-assign]
 
-    def _settle(self, report: Report, real: RealStep | None, *args: Any, **kwargs: Any) -> None:
+    @property
+    def is_followed(self) -> bool:
+        return self._follower.trail is not None
+
+    def _settle(self, report: Report, real: RealStep | None, peers: Peers) -> None:
         if report.verdict == "fail" and real is not None and isinstance(real.start, Obstacle):
             option = self._host.usage.format(f"every_n_steps={real.arguments[1] - 1 or 1}")
             report = report._with_note(f"This step was not recorded. To have it searched, run again with {option}")
-        super()._settle(report, real, *args, **kwargs)
+        super()._settle(report, real, peers)
 
     def let_go_of_the_step(self) -> None:
         """No event will say when the script is done with its model."""
-        if self._real is not None:
+        if self._real is not None and self._real.start is not None:
             self._real = replace(self._real, start=None, arguments=([], self._real.arguments[1]))

@@ -50,6 +50,10 @@ class Ledger(deque["Report"]):
         self._saved, self._next_save, self._others = 0, 0.0, list[dict[str, Any]]()
         self._replaces = False
 
+    @property
+    def has_news(self) -> bool:
+        return self.file is not None and self._saved != self.added
+
     def turn_to(self, loss: str) -> Row:
         self.row = self.rows.get(loss) or self.rows.setdefault(loss, Row(loss))
         return self.row
@@ -69,7 +73,7 @@ class Ledger(deque["Report"]):
 
     def save(self, *, is_last: bool = False) -> None:
         """After a new report, since a job may be killed. Less often once there are many."""
-        is_due = self._saved != self.added and (time.monotonic() >= self._next_save or self[-1].verdict == "fail")
+        is_due = self.has_news and (time.monotonic() >= self._next_save or self[-1].verdict == "fail")
         if self.file is None or not self.is_first_rank or not (is_due or is_last):
             return
         self._saved, self._next_save, target = self.added, time.monotonic() + len(self) / 100, Path(self.file)

@@ -58,6 +58,8 @@ class Recorder(TorchFunctionMode):
         self.thread, self._pauses, self._calls = threading.get_ident(), [], []
 
     def pause(self) -> object:
+        if threading.get_ident() != self.thread:
+            return None
         self._pauses.append(pause := object())
         self._update()
         return pause
@@ -69,7 +71,7 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        pause = self.pause() if threading.get_ident() == self.thread else None
+        pause = self.pause()
         try:
             yield
         finally:
@@ -179,7 +181,8 @@ class Recorder(TorchFunctionMode):
     # Opaque calls.
 
     def _call(self, original: Callable[..., Any], callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(callee) in self._trainers or _has_its_own_call(type(callee)):
+        kind: Any = type(callee)
+        if kind in self._trainers or _has_its_own_call(kind):
             return original(callee, *args, **kwargs)
         return self._apply(callee, partial(original, callee), args, kwargs)
 
