@@ -5,7 +5,7 @@ PYTHON_313 ?= python3.13
 BIN := .venv/bin
 PINNED := -c constraints.txt
 
-.PHONY: demo test test-slow test-ranks test-devices test-hosts test-kernels lint fuzz bench gpu operators libraries wrong-gradients versions install-check screenshot
+.PHONY: demo test test-slow test-ranks test-zero test-devices test-hosts test-kernels lint fuzz bench gpu operators libraries wrong-gradients versions install-check screenshot
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -16,8 +16,18 @@ test: .venv/.test
 test-slow: .venv/.test
 	$(BIN)/pytest -q -n 2 -m slow
 
-test-ranks: .venv/.test
+test-ranks: .venv/.test .venv/.devices
 	$(BIN)/pytest -q tests/ranks
+
+# DeepSpeed changes how Accelerate and Lightning behave, so it stays out of the main environment.
+test-zero: .venv-zero/.ready
+	PATH="$(CURDIR)/.venv-zero/bin:$$PATH" .venv-zero/bin/pytest -q tests/zero
+
+.venv-zero/.ready: pyproject.toml constraints.txt
+	test -x .venv-zero/bin/pip || $(PYTHON) -m venv .venv-zero
+	.venv-zero/bin/pip install -q $(PINNED) -e .
+	DS_ACCELERATOR=cpu .venv-zero/bin/pip install -q $(PINNED) -e '.[zero]'
+	touch $@
 
 test-devices: .venv/.test .venv/.devices
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -q -n 2 tests/devices

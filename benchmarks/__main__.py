@@ -1,7 +1,7 @@
 """Print the tables of ``docs/benchmark.md``.
 
 python -m benchmarks [pretrained] [cost] [mixed] [updates] [hosts] [overhead] [memory] [large] [kernels] [soak16]
-                     [steps] [detection] [architectures] [alternatives] [soak] [products] [scripts]
+                     [steps] [detection] [architectures] [alternatives] [soak] [products] [ranks] [scripts]
 """
 
 import platform
@@ -22,6 +22,7 @@ from benchmarks import (
     optimizer_steps,
     overhead,
     pretrained,
+    ranks,
     scripts,
 )
 from benchmarks.models import DEVICE, be_quiet
@@ -34,6 +35,7 @@ PARTS = {
     "steps": optimizer_steps.cost_of_steps,
     "hosts": hosts.cost_by_host,
     "scripts": scripts.cost_of_the_command,
+    "ranks": ranks.cost_on_ranks,
     "overhead": overhead.default_overhead,
     "memory": memory.peak_memory,
     "large": large.large_runs,

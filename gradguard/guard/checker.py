@@ -88,8 +88,9 @@ class Checker:
         try:
             subject = backprop()
             names = list(subject.gradients)
-            if layout is not None:
+            if layout is not None or subject.unreduced:
                 subject = in_common(peers, subject, self._tensors())
+            if layout is not None:
                 names, terms = list(subject.gradients), replace(terms, holders=layout.holders, constant=layout.constant)
             if self._options.loss_fn is not None and names:
                 report = self._check_afresh(real.arguments, names, terms, peers, seed)

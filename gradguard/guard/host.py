@@ -28,6 +28,8 @@ class Host(ABC):
     """False if a step calls backward itself, perhaps several times and with updates in between."""
     asked_for: set[int] | None = None
     """By ``id``, the only tensors that the latest backward pass was to give a gradient, if it named any."""
+    has_flat_copies = False
+    """The optimizers hold flat copies of the weights, as under ZeRO, and gradients do not stay in ``.grad``."""
     unsupported: str | None = None
     """Why this run cannot be checked at all."""
 
@@ -74,7 +76,7 @@ class Host(ABC):
     @property
     def keeps_grad(self) -> bool:
         """Whether ``.grad`` holds, after a backward pass, what this process has added up."""
-        return self.world_size == 1
+        return self.world_size == 1 and not self.has_flat_copies
 
     def surroundings(self) -> Mapping[str, Any]:
         """Objects besides the model whose tensors a step may both read and write, by name."""

@@ -192,6 +192,10 @@ class Run:
             self._selection.look_around()
             if self._watching and self._real is not None:
                 self._watch.after_backward(self._selection.tensors, self._real)
+        if self._host.has_flat_copies:
+            self._meetings.meet_again()  # each group of parameters has a step of its own
+        if self._host.has_flat_copies and self._watching and self._real is not None:
+            self._watch.after_backward(self._selection.with_gradients_for(optimizer), self._real)
         self._selection.before_update(optimizer)
         self._decide_on_starvation()
         self._agenda.starvation.before_update(optimizer)
@@ -210,7 +214,8 @@ class Run:
             self._meetings.before_update(partial(self._look_for_nan, optimizer), suspects=False)
 
     def _look_for_nan(self, optimizer: Any, peers: Peers) -> None:
-        found = self._watch.before_update(optimizer, self._selection.tensors, self._real or RealStep(()), peers)
+        tensors = self._selection.with_gradients_for(optimizer)
+        found = self._watch.before_update(optimizer, tensors, self._real or RealStep(()), peers)
         if found is not None:
             self._settle(self._stamped(found[0]), found[1], peers)
 

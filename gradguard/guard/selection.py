@@ -32,7 +32,7 @@ class Selection:
         shards = trained_forms(self._host.model)
         tensors: dict[str, Tensor] = {name: shards.get(id(p), p) for name, p in self._host.model.named_parameters()}
         known = set(map(id, tensors.values()))
-        if others := [tensor for tensor in parameters_of(self._host.optimizers()) if id(tensor) not in known]:
+        if others := [tensor for tensor in self._held(self._host.optimizers()) if id(tensor) not in known]:
             names = {id(tensor): name for name, tensor in named_tensors(self._host.model).items()}
             tensors |= {names.get(id(t), f"the optimizers' own tensor {i}"): t for i, t in enumerate(others)}
         self.lazy = [tensor for tensor in tensors.values() if torch.nn.parameter.is_lazy(tensor)]
@@ -40,7 +40,18 @@ class Selection:
         self._known = {id(tensor): tensor for tensor in tensors.values()}
 
     def is_outdated_by(self, optimizer: Any) -> bool:
-        return not all(id(tensor) in self._known for tensor in parameters_of([optimizer]))
+        return not all(id(tensor) in self._known for tensor in self._held([optimizer]))
+
+    def _held(self, optimizers: Iterable[Any]) -> list[Tensor]:
+        """Themselves, or through flat copies."""
+        if self._host.has_flat_copies:
+            return [parameter for parameter in self._host.model.parameters() if parameter.requires_grad]
+        return parameters_of(optimizers)
+
+    def with_gradients_for(self, optimizer: Any) -> Mapping[str, Tensor]:
+        if not self._host.has_flat_copies:
+            return self.tensors
+        return {f"the optimizer's flat partition {i}": flat for i, flat in enumerate(parameters_of([optimizer]))}
 
     def wanted(self) -> dict[str, Tensor]:
         return {name: t for name, t in self.tensors.items() if t.requires_grad and self._options.selects(name)}
@@ -80,7 +91,7 @@ class Selection:
                 (self._left_out.add if missing else self._left_out.discard)(id(parameter))
 
     def optimized(self) -> set[str]:
-        known = {id(parameter) for parameter in parameters_of(self._host.optimizers())}
+        known = {id(parameter) for parameter in self._held(self._host.optimizers())}
         return {name for name, tensor in self.tensors.items() if id(tensor) in known} | self.updated_in_backward
 
     def answerable(self, backprop: Backprop, sample: Mapping[str, Tensor]) -> Backprop:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-ELSEWHERE = "Run a few steps on one device, or with DDP or FSDP2, to check this model."
-_UNTRIED = ("DeepSpeedEngine", "FullyShardedDataParallel", "DataParallel")
+ELSEWHERE = "Run a few steps on one device, or with DDP, FSDP2 or ZeRO, to check this model."
+_UNTRIED = ("PipelineEngine", "FullyShardedDataParallel", "DataParallel")
 
 
 def unsupported_model(modules: Sequence[nn.Module], device: torch.device) -> str | None:

@@ -17,7 +17,6 @@ from gradguard.guard.state import State
 from gradguard.hosts.lightning import _lightning
 from gradguard.hosts.loop.guard import GuardOfLoops
 from gradguard.hosts.loop.host import LoopHost
-from gradguard.hosts.support import ELSEWHERE
 from gradguard.hosts.trackers import Trackers
 from gradguard.step.step import See
 
@@ -36,9 +35,8 @@ class TransformersHost(LoopHost):
         self.trainer, accelerator = trainer, trainer.accelerator
         boards = (c.tb_writer for c in trainer.callback_handler.callbacks if isinstance(c, TensorBoardCallback))
         self._writers = [writer for writer in boards if writer is not None]
-        untried = {"DeepSpeed": trainer.is_deepspeed_enabled, "Float8 training": accelerator.mixed_precision == "fp8"}
-        for name in filter(untried.get, untried):
-            self.unsupported = f"{name} is not supported yet. {ELSEWHERE}"
+        if accelerator.mixed_precision == "fp8":
+            self.unsupported = "Float8 training is not supported yet. Run a few steps in bfloat16 to check this model."
 
     def step_number(self) -> int:
         return int(self.trainer.state.global_step)

@@ -12,6 +12,7 @@ from torch import Tensor
 from gradguard.measure.bench import Bench
 from gradguard.measure.directions import Direction, RandomPart
 from gradguard.measure.groups import Group
+from gradguard.measure.regathering import Regatherer
 from gradguard.measurement import Kind
 from gradguard.report import Site
 from gradguard.tape.differences import Step
@@ -180,10 +181,14 @@ class _Ledger:
         loss, names = self._tape.loss, self._bench.names if self._keeps_gradients else self._direction.parts
         assert loss is not None
         arrival, has_read_loss = arrivals(self._tape, names, self._take_gradient), False
+        gathers = backward and self._bench.peers.size > 1 and self._bench.peers.any(bool(self._groups))
+        regatherer = Regatherer(self._tape) if gathers else None
         for step in self._tape.steps if backward else self._tape.calls(Phase.FORWARD):
             if not has_read_loss and not (type(step) is Call and step.phase is Phase.FORWARD):
                 has_read_loss = True
                 yield Tap(self._take_loss, [loss], [loss])
+            if regatherer is not None and type(step) is Flow and step.edge in self._tape.edges:
+                yield from regatherer.calls_for(self._tape.edges[step.edge].slot)
             if type(step) is Call:
                 yield step
             elif type(step) is Flow and self._groups:

@@ -87,11 +87,16 @@ def partly_reduced(group: Any) -> Tensor | None:
     return group._partial_reduce_output  # type: ignore[no-any-return]
 
 
-def zero_partition(parameter: Any) -> tuple[Tensor, bool]:
-    """ZeRO-3's part of the averaged gradient, and whether the next pass will add to it."""
-    optimizer = parameter._z3_optimizer
-    parts = optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-    return parts[parameter.ds_id], optimizer.micro_step_id != 0
+def zero_partition(parameter: Any) -> Tensor:
+    """ZeRO-3's part of the averaged gradient."""
+    parts = parameter._z3_optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+    return parts[parameter.ds_id]  # type: ignore[no-any-return]
+
+
+def zero_passes(parameter: Any) -> int:
+    """How many backward passes ZeRO-3 has reduced since its last update."""
+    optimizer = getattr(parameter, "_z3_optimizer", None)
+    return int(optimizer.micro_step_id + getattr(optimizer, "_epilogue_ran_this_backward", 0)) if optimizer else 0
 
 
 def drop_sharding_hooks(module: Any) -> None:

@@ -47,12 +47,8 @@ class Shard(ABC):
         """The next pass's gradient could not be told from earlier ones."""
 
     @abstractmethod
-    def reduced(self) -> Tensor | None:
-        """This rank's part of what the run has made of the gradients so far."""
-
-    @abstractmethod
     def gradient(self, before: Tensor | None) -> Tensor | Unreduced | None:
-        """Of the pass that has just ended. ``before`` is what ``reduced`` gave before it."""
+        """Of the pass that has just ended. ``before`` is the local part that ``.grad`` had before it."""
 
     @property
     def copies(self) -> int:
@@ -110,16 +106,14 @@ class FsdpShard(Shard):
     def is_midway(self) -> bool:
         return self._unsynchronised() is not None or _private.partly_reduced(self._unit) is not None
 
-    def reduced(self) -> Tensor | None:
-        return None if (grad := self.parameter.grad) is None else _torch.local_part(grad).detach()
-
     def gradient(self, before: Tensor | None) -> Tensor | Unreduced | None:
         if not self._unit.reduce_grads:
             return Unreduced(self._unsynchronised(), self._synchronise)
         if (flat := _private.partly_reduced(self._unit)) is not None:
             return Unreduced(flat, self._finish_reduction)
-        if (now := self.reduced()) is None:
+        if self.parameter.grad is None:
             return None
+        now = _torch.local_part(self.parameter.grad).detach()
         return (now if before is None else now - before.to(now.device)) * (self.divisor / self.copies)
 
     def _unsynchronised(self) -> Tensor | None:
@@ -150,14 +144,13 @@ class ZeroShard(Shard):
 
     @property
     def is_midway(self) -> bool:
-        return self.parameter.requires_grad and _private.zero_partition(self.parameter)[1]
-
-    def reduced(self) -> Tensor | None:
-        return _private.zero_partition(self.parameter)[0]
+        return _private.zero_passes(self.parameter) > 0
 
     def gradient(self, before: Tensor | None) -> Tensor | None:
         """The first pass of an update overwrites it, and what lies past the parameter's end is never written."""
-        now, own = _private.zero_partition(self.parameter)[0], _torch.local_part(self.parameter)
+        if _private.zero_passes(self.parameter) != 1:
+            raise Abort("ZeRO-3's gradient is not that of one whole backward pass.")
+        now, own = _private.zero_partition(self.parameter), _torch.local_part(self.parameter)
         gradient = now.to(own.device) * self.divisor
         gradient[max(0, self._rows - dist.get_rank(self.group) * len(own)) :] = 0
         return gradient

@@ -57,10 +57,10 @@ class Capture:
     def __enter__(self) -> "Capture":
         try:
             for name, parameter in self.parameters.items():
-                if (shard := self._shards.get(id(parameter))) is None:
+                if id(parameter) not in self._shards:
                     self._watch(name, parameter)
-                elif parameter.grad is not None and (earlier := shard.reduced()) is not None:
-                    self._earlier[name] = self._copy(earlier)
+                elif parameter.grad is not None:
+                    self._earlier[name] = self._copy(_torch.local_part(parameter.grad))
         except Exception as error:
             self._give_up(error)
         return self

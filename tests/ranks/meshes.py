@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from functools import cache, partial
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -10,12 +11,17 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
+from gradguard.parallel import _private
+from gradguard.parallel.group import Group
+from gradguard.tape.evaluate import Evaluation
 from tests.ranks.by_hand import Columns
 from tests.ranks.launch import RANK, Scenarios
-from tests.ranks.layouts import Layout, added, is_a_problem, is_left_alone, is_named, mine, with_fault
+from tests.ranks.layouts import Layout, added, is_a_problem, is_left_alone, is_named, mine, train, with_fault
 
 scenario = SCENARIOS = Scenarios(__spec__.name, ranks=2)
 on_four = FOUR = Scenarios(__spec__.name, ranks=4)
+MOST_COLLECTIVES = 1
+"""In a run of two checked updates, on any number of ranks."""
 
 
 @cache
@@ -109,6 +115,41 @@ def shards_that_are_clipped_by_their_own_norms():
 
     is_left_alone(partial(build, local=False))
     assert "head.weight" in is_a_problem(build(local=True), "altered").accused
+
+
+@scenario
+def a_failing_check_keeps_few_gathered_weights():
+    run, most = Evaluation._call, [0]
+
+    def counted(evaluation, *args):
+        made = {slot for call in evaluation._tape.calls() if "allgather" in call.traits.name for slot in call.made}
+        for memory in (evaluation._values, evaluation._differences):
+            most[0] = max(most[0], len(made.intersection(memory.slots)))
+        run(evaluation, *args)
+
+    with patch.object(Evaluation, "_call", counted):
+        is_named(with_fault(Meshed("shard", depth=3), "blocks.0.middle"), "blocks.0.middle", include="stem.bias")
+    assert 0 < most[0] <= 5, most  # one block has five tensors, and the model 19
+
+
+def collectives_of_a_check(ranks):
+    layout = Layout(1)
+    layout.own_part = lambda x: mine(x, 0)
+    fully_shard(layout.model, mesh=init_device_mesh("cpu", (ranks,)))
+    with patch.object(Group, "_run", autospec=True, side_effect=Group._run) as ours:
+        before = _private.collectives_so_far()
+        assert all(train(layout, compared=False).reports)
+    return ours.call_count + _private.collectives_so_far() - before
+
+
+@scenario
+def few_collectives_on_two_ranks():
+    assert collectives_of_a_check(2) <= MOST_COLLECTIVES, collectives_of_a_check(2)
+
+
+@on_four
+def no_more_collectives_on_four_ranks():
+    assert collectives_of_a_check(4) <= MOST_COLLECTIVES, collectives_of_a_check(4)
 
 
 @scenario

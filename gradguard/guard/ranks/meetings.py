@@ -55,11 +55,13 @@ class Meetings:
         self._review, self._settle, self._stamp = review, settle, stamp
         self._letter, self._reals = _Letter([], [], []), list[RealStep | None]()
         self._count = self._batches = self._passes = 0
-        self._has_drifted = self._has_failed = self._has_said_so = self._has_met = self.is_overdue = False
+        self._has_drifted = self._has_failed = self._has_said_so = self._has_met = self._is_new = self.is_overdue = (
+            False
+        )
 
     def batch_begins(self) -> None:
         """Ranks that never hear of an update cannot meet."""
-        self._has_met, self._batches = False, self._batches + 1
+        self._has_met, self._batches, self._is_new = False, self._batches + 1, True
         if self._company.is_together:
             with self.sparing_the_run():
                 self._company.enrol()
@@ -70,6 +72,10 @@ class Meetings:
     def backward_begins(self) -> None:
         self._has_met, self._passes = False, self._passes + 1
         self._checker.occasion = str(self._passes)
+
+    def meet_again(self) -> None:
+        """In the middle of an update, when replicas need not be equal."""
+        self._has_met = False
 
     def before_update(self, look_for_nan: Callable[[Peers], None], *, suspects: bool) -> None:
         """Ranks need not have as many optimizers, so they meet at the first, and again only while one ``suspects``."""
@@ -124,8 +130,9 @@ class Meetings:
 
     def _share(self, peers: Peers, suspects: bool, is_last: bool) -> bool:
         company, agenda, replicas = self._company, self._agenda, self._checker.replicas
-        self._count, deliveries = self._count + 1, self._follower.deliveries()
-        compares = is_last or self._count in COMPARISONS or self._count % COMPARISONS[-1] == 0
+        is_new, self._is_new, deliveries = self._is_new, False, self._follower.deliveries()
+        self._count += is_new
+        compares = is_last or (is_new and (self._count in COMPARISONS or self._count % COMPARISONS[-1] == 0))
         wishes = agenda.appointments.wishes(agenda.batch + 1, has_checked=agenda.has_checked)
         declines = any(report._workings.trouble is Trouble.LAYOUT for report in self._letter.reports)
         flags = (

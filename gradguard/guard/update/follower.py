@@ -51,6 +51,8 @@ class Follower:
 
     def follow(self) -> None:
         """A check is due, or an update is overdue."""
+        if self._host.has_flat_copies:
+            return
         held = set(map(id, parameters_of(self._host.optimizers())))
         trained = {
             n: t for n, t in self._selection.tensors.items() if (t.requires_grad or id(t) in held) and can_read(t)

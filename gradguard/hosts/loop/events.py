@@ -16,6 +16,7 @@ from gradguard.guard.outcome import Halt
 from gradguard.guard.patches import LOCK, Patches
 from gradguard.guard.run import Run
 from gradguard.guard.selection import parameters_of
+from gradguard.hosts.loop.deepspeed import once_reduced
 from gradguard.hosts.loop.host import LoopHost, loss_in
 from gradguard.hosts.loop.optimizers import LoopOptimizers
 from gradguard.replay.context import is_checking
@@ -124,6 +125,7 @@ class LoopEvents:
     def _await_backward(self, loss: Tensor) -> None:
         edge, value = _edge_of(loss), loss.detach()
         scales, self._is_awaiting = list[Tensor](), True
+        after_reduction = once_reduced(self._awaiting, self.host.model)
 
         def backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
             if _torch.running_node() is not None or is_checking():
@@ -140,13 +142,15 @@ class LoopEvents:
             self._is_awaiting, self._has_seen_backward = False, True
             self.host.scale = scales[0] if _leads_only_to(edge, tensors_in(tensors)) else None
             self.host.asked_for = None if kwargs.get("inputs") is None else set(map(id, tensors_in(kwargs["inputs"])))
-            with self._halting():
-                self._run.backward_ends()
-            self._versions = self._weight_versions() if self._is_between_updates else None
-            return None
+            return after_reduction(self._end_backward)
 
         self._awaiting.keep(loss.register_hook(lambda gradient: scales.append(gradient.detach().clone())))
         self._awaiting.wrap_in_this_thread(torch.autograd, "backward", backward)
+
+    def _end_backward(self) -> None:
+        with self._halting():
+            self._run.backward_ends()
+        self._versions = self._weight_versions() if self._is_between_updates else None
 
     def _may_adopt(self) -> bool:
         """An optimizer that steps inside the step, or inside backward, is a part of that."""

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from gradguard.errors import Abort, Trouble
 from gradguard.guard.device import device_of_step
 from gradguard.guard.host import Host
+from gradguard.guard.selection import parameters_of
+from gradguard.hosts.loop.deepspeed import is_deepspeeds
 from gradguard.hosts.loop.wrappers import bypassing, innermost, layers_of
 from gradguard.hosts.support import unsupported_model
 from gradguard.outputs.writers import open_writer_of
@@ -49,6 +51,12 @@ class LoopHost(Host):
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self.rank, self.world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
         self.unsupported = unsupported_model(self.layers, self.device)
+        self._engine = next(filter(is_deepspeeds, self.layers), None)
+        has_engine = self._engine is not None or any(map(is_deepspeeds, optimizers))
+        own = set(map(id, self.model.parameters()))
+        self.has_flat_copies = has_engine and own.isdisjoint(map(id, parameters_of(self._optimizers)))
+        if self._engine is not None and not optimizers:
+            self.unsupported = "DeepSpeed's engine is checked only by a LoopGuard that is given its optimizer."
         self.updates = 0
         self.step: Callable[..., Any] = print
         self.scale: Tensor | None = None
@@ -74,7 +82,7 @@ class LoopHost(Host):
         return self._optimizers
 
     def step_number(self) -> int:
-        return self.updates
+        return self.updates if self._engine is None else int(self._engine.global_steps)  # type: ignore[arg-type]
 
     def run_again(self, arguments: tuple[Any, ...], backward: int, see: See) -> Tensor:
         loss = self.run_quietly(lambda: loss_in(call(see(self.step), see(arguments), see(self._given))), see)

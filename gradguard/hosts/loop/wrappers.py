@@ -1,4 +1,4 @@
-"""See through what DDP, ``torch.compile``, Fabric and Accelerate put around a model and its optimizers."""
+"""See through what DDP, ``torch.compile``, Fabric, Accelerate and DeepSpeed put around a model and its optimizers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradguard import _torch
 from gradguard.guard.patches import Patches
+from gradguard.hosts.loop.deepspeed import bypass, is_deepspeeds
 from gradguard.tensors import map_tensors
 
 _HOLD_A_MODULE = frozenset({"DistributedDataParallel", "DataParallel", "_FabricModule", "DeepSpeedEngine"})
@@ -26,8 +27,8 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
 
 def innermost(optimizer: Any) -> Any:
     """The one whose ``step`` moves the weights. A wrapper skips it while gradients accumulate."""
-    held = (value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer))
-    inner = next((each for each in held if each.param_groups is optimizer.param_groups), None)
+    held = (each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer) or is_deepspeeds(each))
+    inner = next((each for each in held if getattr(each, "param_groups", None) is optimizer.param_groups), None)
     return optimizer if inner is None else innermost(inner)
 
 
@@ -43,6 +44,7 @@ def bypassing(layers: list[nn.Module]) -> Iterator[None]:
     patches = Patches()
     try:
         patches.wrap_in_this_thread(DistributedDataParallel, "forward", forward)
+        bypass(patches)
         for kind in (type(layer) for layer in layers if hasattr(type(layer), _FABRICS_HOOK)):
             patches.wrap_in_this_thread(kind, _FABRICS_HOOK, lambda original, module, tensor: tensor)
         yield
