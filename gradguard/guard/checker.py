@@ -84,8 +84,9 @@ class Checker:
 
     def check(self, real: RealStep, backprop: Callable[[], Backprop], terms: Terms, seed: int, peers: Peers) -> Report:
         """All ``peers`` must call this, whatever has gone wrong on them, and get the same report."""
-        layout, names = self.replicas.layout(peers) if peers.size > 1 else None, list[str]()
+        names = list[str]()
         try:
+            layout = self.replicas.layout(peers) if peers.size > 1 else None
             subject = backprop()
             names = list(subject.gradients)
             if layout is not None or subject.unreduced:
@@ -108,6 +109,7 @@ class Checker:
         if names and peers.size == 1 and real.ordinal == 0 and _lacked_memory(report):
             return self._check_part(real.arguments, names, terms, seed, peers)
         self.replicas.partners = self.hints.partners
+        self.replicas.shards = self.hints.convention.shards if self.hints.convention else ()
         with suppress(PeerLeft):
             return gravest(peers.gather(report))
         return report

@@ -22,6 +22,8 @@ class Convention:
     """Common to all tensors."""
     corrections: Mapping[str, float] = field(default_factory=dict)
     """What the run's own reduction has shown a gradient to count for, beside that."""
+    shards: frozenset[str] = frozenset()
+    """These are never one, as where all ranks have drawn their shards from the same seed."""
     has_passed: bool = False
     pools: bool = False
     """Only the sum over replicas has to be right. Otherwise each rank's part is tested, which shows more."""

@@ -1,6 +1,6 @@
 """Find the convention by which the ranks' gradients add up, whatever faults their own nodes have."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import isclose
 
@@ -12,6 +12,7 @@ from gradguard.measure.bench import Bench
 from gradguard.measure.convention import Convention
 from gradguard.measure.sweeps import Reference, sweep
 from gradguard.tape.patterns import WIDTH, Projection, pattern
+from gradguard.tape.tape import SEED, Edge, Flow, Phase
 
 Holders = Mapping[str, tuple[int, ...]]
 FIGURES = 8
@@ -37,7 +38,7 @@ class Fitter:
         self._losses = min(sum(isclose(loss, other, rel_tol=1e-6) for other in losses) for loss in set(losses))
 
     def for_this_check(self, convention: Convention) -> Convention:
-        twins = self._twins(convention.tolerance)
+        twins = self._twins(convention.tolerance, convention.shards)
         copies = {name: len(ranks) for name, ranks in twins.items()}
         copies |= {name: copies.get(name, 1) / ratio for name, ratio in convention.corrections.items()}  # type: ignore[misc]
         spread = {name: shard.copies for name, shard in self._shards.items()}  # a check has divided by these itself
@@ -57,6 +58,8 @@ class Fitter:
         counts = [count for count in range(2, size + 1) if size % count == 0]
         factors = dict.fromkeys([1.0, guess.factor, *map(float, counts), *(1 / count for count in counts)])
         kinds = [self.for_this_check(Convention(each, 1.0, corrections)) for each in (None, self._exactly, NEARLY)]
+        inner = frozenset(self._peers.union(_only_behind_sums(bench).intersection(kinds[1].alike)))
+        kinds += [self.for_this_check(replace(kinds[1], shards=inner))] * bool(inner)
         profile = bench.profile.under(Convention(alike=self.for_this_check(Convention(pools=True)).alike))
         profile = profile.expecting(idle=[name for name in bench.names if profile.is_tiny(name)])
         if not (names := next((band for band in profile.bands(bench.names) if profile.norm[band[0]]), [])):
@@ -80,8 +83,8 @@ class Fitter:
         guess = self.guess(corrections)
         return self.for_this_check(replace(guess, tolerance=NEARLY)) if self._losses > 1 else guess
 
-    def _twins(self, tolerance: float | None) -> dict[str, tuple[int, ...]]:
-        own, found = self._figures[self._peers.rank], {}
+    def _twins(self, tolerance: float | None, shards: Collection[str]) -> dict[str, tuple[int, ...]]:
+        own, found = {name: each for name, each in self._figures[self._peers.rank].items() if name not in shards}, {}
         for name, figures in own.items() if tolerance is not None else ():
             ranks = [rank for rank in self._holders[name] if name in self._figures[rank]]
             gaps = np.linalg.norm([self._figures[rank][name] - figures for rank in ranks], axis=1)
@@ -91,3 +94,21 @@ class Fitter:
         found = {n: ranks for n, ranks in found.items() if len(ranks) > 1 and (ranks in usual or has_no_other)}
         replicas = {name: shard.replica_ranks for name, shard in self._shards.items() if shard.copies > 1}
         return replicas | {n: ranks for n, ranks in found.items() if set(ranks).issuperset(replicas.get(n, ()))}
+
+
+def _only_behind_sums(bench: Bench) -> set[str]:
+    """The weights whose gradient last crossed ranks where only the forward communicates, on every path."""
+    tape, names = bench.tape, {False: set[str](), True: set[str]()}
+    in_backward = {call.node for call in tape.calls(Phase.BACKWARD) if call.traits.collective}
+    pending: list[tuple[Edge | None, bool]] = [
+        (s.edge, False) for s in tape.steps if type(s) is Flow and s.sender == SEED
+    ]
+    seen = set(pending)
+    for edge, is_inner in pending:
+        if isinstance(edge, str):
+            names[is_inner].add(edge)
+        elif edge is not None and (node := tape.nodes.get(edge[0])) is not None:
+            is_inner = edge[0] not in in_backward and (is_inner or bool(node.kernel and node.kernel.communicates))
+            pending += (fresh := {(each, is_inner) for each in node.edges} - seen)
+            seen |= fresh
+    return names[True] - names[False]

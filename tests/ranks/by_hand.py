@@ -73,6 +73,74 @@ def columns_in_bfloat16_with_a_kernel_on_each_side_of_the_border():
     is_named(build(0.08), "blocks.0.middle", compared=False)
 
 
+@scenario
+def columns_whose_shards_are_drawn_from_one_seed():
+    def build():
+        layout = Columns(1)
+        for name in layout.cuts:
+            dist.broadcast(layout.model.get_parameter(name).data, 0)
+        return layout
+
+    is_left_alone(build, compared=False)
+
+
+class Heads(nn.Module):
+    """One norm for all heads, which every rank applies to its own, and a gain for each feature."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.gain = nn.RMSNorm(8), nn.Parameter(torch.ones(32))
+
+    def forward(self, x):
+        return self.norm(x.unflatten(-1, (-1, 8))).flatten(-2) * self.gain
+
+
+class SplitHeads(Columns):
+    def __init__(self, reduces=True):
+        super().__init__(1)
+        self.split("blocks.0.middle.gain", 0)
+        self.reduced = [self.model.blocks[0].middle.norm.weight] * reduces
+
+    @staticmethod
+    def single(depth):
+        (model := Network(depth)).blocks[0].middle = Heads()
+        return model
+
+    def reduce(self):
+        for parameter in self.reduced:
+            dist.all_reduce(parameter.grad)
+
+
+@scenario
+def constants_that_are_shards_and_constants_that_are_not():
+    is_left_alone(SplitHeads)
+    run = train(SplitHeads(reduces=False))
+    assert run.accused == run.spoilt == {"blocks.0.middle.norm.weight"}, run
+
+
+class Gathered(Layout):
+    """Each rank has its own rows, and all go on with everyone's."""
+
+    def __init__(self, back):
+        super().__init__(1)
+        self.model.last = Border(partial(joined, dim=0), back)
+
+    def own_part(self, x):
+        return mine(x, 0) if x.is_floating_point() else x
+
+    def reduce(self):
+        for parameter in self.model.parameters():
+            parameter.grad = added(parameter.grad) / 2
+
+
+@scenario
+def a_loss_of_all_ranks_rows():
+    is_left_alone(partial(Gathered, lambda grad: mine(added(grad), 0)))
+    is_left_alone(partial(Gathered, lambda grad: 2 * mine(grad, 0)))
+    run = train(Gathered(lambda grad: mine(grad, 0)))
+    assert run.accused == run.spoilt, run
+
+
 class Exact(Layout):
     """Each collective is differentiated exactly, so every rank's gradient is a part."""
 

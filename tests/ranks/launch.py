@@ -50,6 +50,7 @@ class Scenarios(dict):
         for result in results:
             assert "error" not in result, result["error"]
         assert all(result["value"] == results[0]["value"] for result in results), results
+        return results[0]["value"]
 
     def serve(self):
         """The module's part, when it is run."""

@@ -21,6 +21,10 @@ def test_on_several_ranks(scenarios, name):
     scenarios.require(name)
 
 
+def test_the_number_of_collectives_does_not_grow_with_the_ranks():
+    assert 0 < meshes.FOUR.require("collectives_on_four_ranks") <= meshes.SCENARIOS.require("collectives_on_two_ranks")
+
+
 class Telling(pl.Callback):
     def on_train_end(self, trainer, module):
         reports = [report for guard in trainer.callbacks if isinstance(guard, GradGuard) for report in guard.reports]

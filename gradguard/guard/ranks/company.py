@@ -31,7 +31,7 @@ class Company:
         self.has_others = self.is_together = size > 1 and dist.is_initialized()
         self.steps_communicate = self.is_declined = False
         self.size, self.rank = size, dist.get_rank() if self.has_others else 0
-        self._warn, self._patches = warn, Patches()
+        self._warn, self._patches, self.has_given_up = warn, Patches(), False
         self._enrolment: RollCall | None = None
         self._groups: dict[str, Group] = {}
         self._store: Any = None
@@ -67,13 +67,13 @@ class Company:
             (call := RollCall(self._store, name, self.size)).answer()
             if call.has_everyone(min(ROLL_CALL, self._timeout / 4)):
                 return Ranks(self._group("checks", name))
-        except (PeerLeft, RuntimeError):
+        except (PeerLeft, RuntimeError, ValueError):
             self.part()
         raise PeerLeft("the step communicates with other ranks, and not all of them have come to the check.")
 
     def part(self) -> None:
         if any(group.has_timed_out for group in self._groups.values()):
-            self._warn(MISSED)
+            self._give_up(MISSED)
         for group in self._groups.values():
             group.close()
         if self._enrolment is not None and not self._groups:
@@ -85,12 +85,17 @@ class Company:
         self._patches.remove()
         self.part()
 
+    def _give_up(self, why: str) -> None:
+        if not self.has_given_up:
+            self.has_given_up = True
+            self._warn(why)
+
     def _require_everyone(self) -> None:
         self.enrol()
         if self._enrolment is None:
             raise PeerLeft
         if not (self._groups or self._enrolment.has_everyone(min(ROLL_CALL, self._timeout / 4))):
-            self._warn(WITHOUT_GUARD)
+            self._give_up(WITHOUT_GUARD)
             raise PeerLeft
 
     def _group(self, purpose: str, name: str) -> Group:
@@ -101,7 +106,7 @@ class Company:
                 store = _within(self._store, name)
                 self._groups[purpose] = Group(store, self.rank, self.size, self._timeout / 2)
             except RuntimeError as error:
-                self._warn(f"the ranks cannot reach each other over gloo, so each checks on its own ({error}).")
+                self._give_up(f"the ranks cannot reach each other over gloo, so each checks on its own ({error}).")
                 raise PeerLeft from None
         return self._groups[purpose]
 
@@ -114,7 +119,7 @@ class Company:
                 company.part()
             left = original(join)
             if company is not None:
-                company.is_together = not left
+                company.is_together = not (left or company.has_given_up)
             return left
 
         self._patches.wrap(*_private.join_count(), count_those_left)

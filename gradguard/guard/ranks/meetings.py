@@ -22,8 +22,9 @@ from gradguard.guard.real_step import RealStep
 from gradguard.guard.review import Review, Reviewed
 from gradguard.guard.update.follower import Follower
 from gradguard.guard.update.pace import LONGEST_WINDOW
-from gradguard.observation import Delivery, Observation
+from gradguard.observation import Delivery, Observation, Replicas
 from gradguard.parallel.group import PeerLeft
+from gradguard.progress import log
 from gradguard.report import Report
 from gradguard.step.peers import Peers
 
@@ -63,7 +64,7 @@ class Meetings:
         """Ranks that never hear of an update cannot meet."""
         self._has_met, self._batches, self._is_new = False, self._batches + 1, True
         if self._company.is_together:
-            with self.sparing_the_run():
+            with self._parting_on_trouble(), _as_a_parting():
                 self._company.enrol()
                 if self._batches > LONGEST_WINDOW and not self._count:
                     raise PeerLeft
@@ -86,7 +87,7 @@ class Meetings:
             peers = None if self._has_met and self._company.is_together else self.hold(suspects=suspects)
             self._has_met = peers is None
         if peers is not None:
-            with self.sparing_the_run():
+            with self._parting_on_trouble():
                 look_for_nan(peers)
 
     @property
@@ -115,13 +116,13 @@ class Meetings:
         """The ranks that have met, if any of them ``suspects`` a gradient that is not finite."""
         if self._company.is_together and (self._batches or not is_last):
             self._passes, self._checker.occasion, self.is_overdue = 0, "", False
-            with self.sparing_the_run():
+            with self._parting_on_trouble():
                 peers = self._company.meeting()
                 return peers if self._share(peers, suspects, is_last) else None
         return Peers() if suspects else None
 
     @contextmanager
-    def sparing_the_run(self) -> Iterator[None]:
+    def _parting_on_trouble(self) -> Iterator[None]:
         try:
             yield
         except PeerLeft:
@@ -150,21 +151,23 @@ class Meetings:
         if communicates:
             self._checker.join_the_others()
         agenda.appointments.grant(*wishes)
-        if is_first:
-            replicas.layout(peers)
-        elif compares or has_news:
-            self._compare(peers)
-        if delivered**2 == peers.size * squares:
-            observed = [seen for delivery in deliveries for seen in self._reduce(peers, delivery)]
-        else:  # nothing can be said of what the ranks make of their gradients together
-            observed = [replace(each.handover, otherwise=[{}]) for each in deliveries if each.handover]
+        with _as_a_parting():
+            if is_first:
+                replicas.layout(peers)
+            compared = None if is_first or not (compares or has_news) else replicas.compare(peers)
+        if compared is not None:
+            self._note_drift(compared)
+        with _as_a_parting():
+            if delivered**2 == peers.size * squares:
+                observed = [seen for delivery in deliveries for seen in self._reduce(peers, delivery)]
+            else:  # nothing can be said of what the ranks make of their gradients together
+                observed = [replace(each.handover, otherwise=[{}]) for each in deliveries if each.handover]
         self.review(observed, updated=is_last)
         if has_news or compares or delivered:
             self._deliver(peers, peers.gather(self._letter))
         return suspects
 
-    def _compare(self, peers: Peers) -> None:
-        seen = self._checker.replicas.compare(peers)
+    def _note_drift(self, seen: Replicas) -> None:
         if not self._is_spoilt:
             self.review([seen], updated=True, is_earlier=True)
         self._has_drifted |= bool(seen.tensors if self._has_failed else drifting(seen))
@@ -213,3 +216,13 @@ class Meetings:
     def _settle_problems(self, ranks: list[list[Reviewed]], peers: Peers) -> None:
         for row in zip_longest(*ranks):
             self._review.settle(max(filter(None, row), key=lambda each: len(each.report.problems)), peers)
+
+
+@contextmanager
+def _as_a_parting() -> Iterator[None]:
+    """The run must notice no trouble of ours."""
+    try:
+        yield
+    except Exception:
+        log.debug("the ranks could not compare what they have seen", exc_info=True)
+        raise PeerLeft from None

@@ -16,6 +16,8 @@ class ReplicaWatch:
         self._company, self._tensors = company, tensors
         self._layout: Layout | None = None
         self.partners: Mapping[str, Sequence[str]] | None = None
+        self.shards: Collection[str] = ()
+        """They are equal, and a check has shown them to be parts all the same."""
         self._by_gradient: set[str] = set()
         """They have begun with different values, and are given the same gradient."""
         self.unequal: Collection[str] = ()
@@ -36,7 +38,8 @@ class ReplicaWatch:
     def keys(self) -> dict[str, Hashable]:
         assert self._layout is not None
         found = self._layout.replicas(self.partners, has_stages=self._company.is_declined)
-        return found | {name: name for name in self._by_gradient}
+        found |= {name: name for name in self._by_gradient}
+        return {name: key for name, key in found.items() if name not in self.shards}
 
     def in_doubt(self, keys: Collection[str]) -> list[str]:
         """Tensors that may or may not be replicas, as far as these ``keys`` knew."""

@@ -1,6 +1,7 @@
 """Among ranks, add up a sample of the gradients that this rank's own backward passes make, before any reduction."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -61,6 +62,10 @@ class Tally:
         self._hooks.remove()
 
     def _arrive(self, name: str, gradient: Tensor | None) -> None:
+        with suppress(Exception):  # this runs inside the real backward pass, and a wrong sum only says nothing
+            self._add(name, gradient)
+
+    def _add(self, name: str, gradient: Tensor | None) -> None:
         """A kernel that adds to ``main_grad`` itself hands autograd nothing, or a dummy."""
         is_readable = gradient is not None and can_read(gradient)
         part = _sampled(gradient) if gradient is not None and is_readable else None
