@@ -99,6 +99,8 @@ def add_options(parser: argparse.ArgumentParser) -> list[str]:
     for name, (purpose, how) in known.items():
         how = {"metavar": "N", **how} if "type" in how else how
         parser.add_argument(f"--{name}", help=purpose, default=argparse.SUPPRESS, **how)
+        if "-" in name and "type" in how:  # as GradGuard spells it, and as Hugging Face's users are used to
+            parser.add_argument(f"--{name.replace('-', '_')}", help=argparse.SUPPRESS, default=argparse.SUPPRESS, **how)
     none = {"action": "store_false", "dest": "evidence", "default": argparse.SUPPRESS}
     parser.add_argument("--no-evidence", help="write none", **none)  # type: ignore[arg-type]
     parser.add_argument("--log-dir", type=_folder, metavar="FOLDER", help="for the dashboard and the evidence")

@@ -86,6 +86,13 @@ def test_a_sample_is_told_from_other_cuts():
     assert "rsample()" in cut.operation and cut.location.endswith(line_of(sample))
 
 
+def test_a_loss_that_is_made_of_a_number_is_no_pass_and_is_said_to_train_nothing(capsys):
+    reports = watched(
+        two_models("update(optimizer, torch.tensor(encoder(x).mean().item(), requires_grad=True))")
+    ).reports
+    assert not any(reports) and "so it trains nothing" in capsys.readouterr().err
+
+
 def test_a_hook_that_is_registered_after_its_tensor_was_used_is_named():
     lines = ["loss = head(out := encoder(x)).square().mean()", "out.register_hook(lambda g: g * 1.05)"]
     report = watched(two_models(*lines, "update(optimizer, loss)")).reports[0]
@@ -247,7 +254,7 @@ def test_closing_leaves_pytorch_as_it_was():
         ("-m no_such_module", "no module named"),
         ("-m train.py", "Leave out -m"),
         ("--every 3 train.py", "--every"),
-        ("--every-n-steps 0 train.py", "at least 1"),
+        ("--every_n_steps=0 train.py", "at least 1"),
         ("--max-overhead 5 train.py", "at most 1"),
         ("--max-seconds nan train.py", "above 0"),
         ("--include ^encoder train.py", "cannot match"),

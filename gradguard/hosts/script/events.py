@@ -53,6 +53,9 @@ class ScriptEvents(LoopEvents):
     def is_followed(self) -> bool:
         return self._run.is_followed
 
+    def warn_once(self, text: str) -> None:
+        self._run.warn_once(text)
+
     def yields_to_capture(self) -> bool:
         return self._run.yields_to_capture()
 

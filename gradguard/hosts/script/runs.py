@@ -34,6 +34,10 @@ from gradguard.tensors import tensors_in
 
 MOST_RUNS = 16
 """Models in turn that get early checks of their own. A script may make one for each sample."""
+DISCONNECTED = (
+    "the loss at {} is not computed from any weight by PyTorch's operations, so it trains nothing. "
+    "Look for .item(), NumPy, or a new tensor made of the model's output."
+)
 INSIDE = (
     "backward is called inside compiled code or a custom Function, where the guard cannot record. "
     "Compile the model, or the function that computes the loss, and call backward outside."
@@ -177,6 +181,9 @@ class Runs:
         program = Program(self._recorder.recording, roots, cotangents, nodes_behind(roots), trained)
         if error is not None and any(getattr(value, "grad_fn", None) for value in tensors_in(program.batch)):
             raise Abort(f"the step could not be recorded ({error}).")
+        if self._optimizers and trained.isdisjoint(program.thawed) and self._recorder.recording.has_called_a_model:
+            assert self.events is not None and self._ledger.row is not None
+            self.events.warn_once(DISCONNECTED.format(self._ledger.row.loss))
         return program
 
     def _note_cost(self) -> None:

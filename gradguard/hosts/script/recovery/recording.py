@@ -63,6 +63,11 @@ class Recording:
         """So many modules in a row have run outside the graph that no more are worth noting."""
         return self._outside > 4 * MOST_CALLS
 
+    @property
+    def has_called_a_model(self) -> bool:
+        """Since the last backward pass or update, and in the graph."""
+        return any(entry.window == self.window and any(entry.flags.values()) for entry in self._calls)
+
     def entries(self) -> Iterator[Entry]:
         return (entry for reference in list(self._entries) if (entry := reference()) and entry.function is not None)
 
