@@ -181,6 +181,13 @@ def test_a_preflight_overwrites_no_checkpoint(name):
     assert (loss, verdict, coverage) == (line_of("loss.backward()"), "pass", ["4", "of", "4", "tensors"])
 
 
+def test_a_preflight_does_not_clear_a_folder_of_checkpoints(monkeypatch):
+    monkeypatch.setattr("tests.script.running.HEAD", "")
+    Path("out").mkdir(), Path("out/last.pt").touch(), Path("log.csv").touch()
+    done, _ = launch("import shutil\nopen('log.csv', 'w'), print('opened'), shutil.rmtree('out')", "check")
+    assert outcome(done) == (3, "opened\n") and Path("out/last.pt").exists() and "last.pt" in done.stderr
+
+
 def test_a_preflight_fails_with_the_culprit_and_writes_the_dashboard():
     done, _ = launch(SETUP + "train(99)", "check", "--log-dir", "logs", factor=1.05)
     assert done.returncode == 1 and "2, in Skew.backward" in done.stderr and "--allow Skew\n" in done.stderr

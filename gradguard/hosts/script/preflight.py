@@ -105,8 +105,12 @@ class Preflight:
             self._before_write(args[0])
         elif event == "os.rename":
             self._before_write(args[1])
-        elif event == "shutil.rmtree" or (event == "os.remove" and args[1] in (None, -1)):
+        elif event == "os.remove" and args[1] in (None, -1):
             self._before_write(args[0])
+        elif event == "shutil.rmtree" and self.is_armed:
+            for folder, _, names in os.walk(os.fsdecode(args[0])):
+                for name in names:
+                    self._before_write(os.path.join(folder, name))
 
     def _before_write(self, target: Any, *, is_checkpoint: bool = False) -> None:
         """A checkpoint of these few steps is not made either: a job might resume from it."""
@@ -115,7 +119,7 @@ class Preflight:
         path = os.path.abspath(os.fsdecode(target))
         if path in self._made or any(part in path for part in _CACHES) or path == self._ledger.file:
             return
-        is_old = os.path.isfile(path) or (os.path.isdir(path) and bool(self.backwards))
+        is_old = os.path.isfile(path)
         if is_checkpoint:
             must_end = is_old or bool(self.backwards)
         else:
