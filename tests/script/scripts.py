@@ -387,14 +387,13 @@ show(learner)
 SCRIPTS["a new optimizer for each phase, and a default device"] = (
     4,
     """
-torch.set_default_device("cpu")
 model = mlp(4, 1, Fused())
 for part in (model[-1], model):
     model.requires_grad_(False), part.requires_grad_(True)
     optimizer = torch.optim.Adam(part.parameters())
     for _ in range(10):
-        update(optimizer, model(torch.randn(16, 4)).square().mean())
-    torch.set_default_device(None)
+        with torch.device("cpu"):
+            update(optimizer, model(torch.randn(16, 4)).square().mean())
 show(model)
 """,
 )
@@ -409,6 +408,7 @@ def train(optimizer):
         update(optimizer, model(torch.randn(16, 4)).square().mean())
 (thread := threading.Thread(target=train, args=[torch.optim.Adam(model.parameters())])).start()
 thread.join()
+print(torch.overrides.has_torch_function((torch.ones(1),)))
 show(model)
 """,
 )

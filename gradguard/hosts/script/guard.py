@@ -50,6 +50,7 @@ class ScriptGuard(Guard):
         self._patches.wrap(Tensor, "backward", self._tensors_backward)
         self._lasting.wrap(torch.optim.Optimizer, "__init__", self._new_optimizer)
         self._lasting.wrap(Start, "rewinding", self._during_a_check)
+        self._lasting.wrap(threading.Thread, "join", self._join)
         if torch.distributed.is_available():
             self._lasting.wrap(torch.distributed, "destroy_process_group", self._ranks_part)
         _torch.never_compile(type(Tensor.backward).__call__)
@@ -73,6 +74,7 @@ class ScriptGuard(Guard):
 
     def leave(self) -> None:
         self._runs.leave()
+        self._recorder.tidy()
         for patches in (self._patches, self._outermost, self._lasting, self._trainers.patches):
             patches.remove()
 
@@ -172,6 +174,10 @@ class ScriptGuard(Guard):
         original(optimizer, *args, **kwargs)
         if not (self._is_anothers or self._runs.is_busy or is_checking() or _is_called_by_us()):
             self._runs.meet(optimizer)
+
+    def _join(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self._recorder.tidy()
 
     def _ranks_part(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         if not any(group is not None for group in (*args, *kwargs.values())) and not _is_called_by_us():

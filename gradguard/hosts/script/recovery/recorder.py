@@ -53,9 +53,15 @@ class Recorder(TorchFunctionMode):
             self._update()
 
     def move_here(self) -> None:
-        """Training runs in this thread. The mode that is left behind in the other only passes calls on."""
+        """Training runs in this thread. The mode that is left in the other passes calls on until it is tidied."""
         self.turn(on=False)
         self.thread, self._pauses, self._calls = threading.get_ident(), [], []
+
+    def tidy(self) -> None:
+        """Take off the mode that has been left behind in this thread."""
+        if threading.get_ident() != self.thread:
+            with _patches.lowest_function_mode(self):
+                pass
 
     def pause(self) -> object:
         if threading.get_ident() != self.thread:
