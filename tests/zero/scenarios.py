@@ -78,15 +78,16 @@ def in_bfloat16_with_a_frozen_layer_and_shards_that_are_padded():
 
 @scenario
 def a_nan_between_checks_is_held_back():
-    """In other dtypes, and in stage 3, DeepSpeed skips that update itself."""
+    """With any other setting, DeepSpeed skips that update itself."""
 
     def spoiling(x):
         return x + (x - x).sqrt() if RANK and model.calls == 4 else x
 
     for stage in (1, 2):
         model = loops.Model(middle=Apply(spoiling))
+        model.norm, unchecked = nn.LayerNorm(32), {"enabled": True, "check_grad_overflow": False}
         try:
-            in_a_loop(stage, model, {"every_n_steps": 100, "evidence": False}, bf16={"enabled": True})
+            in_a_loop(stage, model, {"every_n_steps": 100, "evidence": False}, bf16=unchecked)
         except BrokenGradientError as error:
             assert "not finite" in str(error), error
             assert all(getattr(p, "ds_tensor", p).isfinite().all() for p in model.parameters())
