@@ -129,8 +129,10 @@ def _with_all_ranks(bench: Bench, terms: Terms) -> Report:
     second = fitted or (first if known.has_passed else fitter.nearest(known.corrections))
     is_new = report is None or peers.any((second.gains, second.factor) != (first.gains, first.factor))
     report = by(second) if report is None or (is_new and (fitted or peers.any(bool(report.culprits)))) else report
-    if peers.any(report.verdict == "fail") and not peers.any(bool(report.culprits)):
-        report = by(fitter.for_this_check(replace(second, pools=True)))
+    pooled = fitter.for_this_check(replace(second, pools=True))
+    may_differ = is_new or pooled.alike != second.alike
+    if peers.any(report.verdict == "fail") and peers.any(may_differ) and not peers.any(bool(report.culprits)):
+        report = by(pooled)
     is_unexplained = not peers.any(bool(report.culprits)) and fitted is None
     return with_crossings(report, bench) if is_unexplained and report.broken else report
 

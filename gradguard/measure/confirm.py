@@ -130,9 +130,8 @@ def _by_slopes(
         in_groups(names) if bench.is_small else [[name] for name in names[:DIRECTIONS]] + in_groups(names[DIRECTIONS:])
     )
     for group in groups:
-        gaps = estimate_gaps(
-            slopes, profile, group, DIRECTIONS if bench.is_small and len(groups) <= 12 else 2 * bench.is_small or 1
-        )
+        is_cheap = bench.is_small and len(groups) <= 12 and bench.peers.size == 1
+        gaps = estimate_gaps(slopes, profile, group, DIRECTIONS if is_cheap else 2 * bench.is_small or 1)
         yield (found := Measurement(Link.RULE, gaps, Probe.APART, is_confirmed=True))
         if differs(found) and not bench.is_small:
             return

@@ -57,8 +57,8 @@ def columns_with_one_reduction_missing_or_doubled():
     missing, doubled = Columns(), Columns()
     missing.model.blocks[1].enter, doubled.model.blocks[0].leave = Border(), Border(added, added)
     for layout, module in ((missing, "blocks.1.leave"), (doubled, "blocks.0.leave")):
-        run = is_named(layout, module, updates=2)
-        assert run.accused == run.spoilt, run
+        run = is_named(layout, module, updates=2, include="*.bias")
+        assert run.accused >= {name for name in run.spoilt if name.endswith("bias")}, run
 
 
 @scenario

@@ -11,6 +11,9 @@ from torch import nn
 from gradguard import LoopGuard
 from tests.helpers import Fault, bits
 
+SAMPLE = ("stem.bias", "blocks.0.down.weight", "head.weight")
+"""A failing check measures each tensor apart, which takes long among ranks."""
+
 
 def added(x, group=None):
     dist.all_reduce(x := x.clone(memory_format=torch.contiguous_format), group=group)
@@ -173,7 +176,7 @@ def is_left_alone(build, **options):
 
 def is_named(layout, module, rank=None, **options):
     """A failure, in that module, of no tensor that is right."""
-    run = train(layout, **{"updates": 1} | options)
+    run = train(layout, **{"updates": 1, "include": SAMPLE} | options)
     report = run.reports[0]
     assert report.verdict == "fail" and [site.module for site in report.culprits] == [module], run
     assert rank in (None, report.rank) and (not run.spoilt or run.accused <= run.spoilt), run

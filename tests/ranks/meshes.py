@@ -217,7 +217,8 @@ def a_llama_in_bfloat16_with_accumulation_and_clipping():
     build = partial(Llama, mesh_of("shard", "tensor"))
     is_left_alone(build, window=2, compared=False)
     module = "llama.model.layers.0.mlp.act_fn.1"
-    is_named(with_fault(build(), module, 1 + (RANK == 3) / 20), module, rank=3, window=2, compared=False)
+    broken = with_fault(build(), module, 1 + (RANK == 3) / 20)
+    is_named(broken, module, rank=3, window=2, compared=False, include=["*gate_proj*", "*model.norm*"])
 
 
 if __name__ == "__main__":

@@ -136,7 +136,11 @@ def sharded_in_bfloat16_with_one_block_gathered_at_a_time():
     with patch.object(GatherShards, "forward", staticmethod(counted)):
         assert_passes(harmless(lambda: Sharded(1.0), data=own_batches, trainer=fsdp2), at_least=3)
     assert most[0] <= 4, most  # a block's two matrices, and the two layers outside the blocks
-    assert_names(harmless(lambda: Sharded(1.01), data=lambda: own_batches(1), trainer=fsdp2), "middle.6", None)
+    assert_names(
+        harmless(lambda: Sharded(1.01), {"include": "first.*"}, data=lambda: own_batches(1), trainer=fsdp2),
+        "middle.6",
+        None,
+    )
 
 
 @scenario

@@ -40,6 +40,19 @@ class _Letter(NamedTuple):
     later: list[Reviewed]
 
 
+class _Flags(NamedTuple):
+    """All that travels at most meetings."""
+
+    suspects: bool
+    declines: bool
+    communicates: bool
+    lacks_layout: bool
+    compares: bool
+    """Replicas, by the schedule or because there is something to tell."""
+    wants_check: bool
+    wants_opening: bool
+
+
 class Meetings:
     """A process on its own settles everything at once."""
 
@@ -56,9 +69,9 @@ class Meetings:
         self._review, self._settle, self._stamp = review, settle, stamp
         self._letter, self._reals = _Letter([], [], []), list[RealStep | None]()
         self._count = self._batches = self._passes = 0
-        self._has_drifted = self._has_failed = self._has_said_so = self._has_met = self._is_new = self.is_overdue = (
-            False
-        )
+        self._has_drifted = self._has_failed = self._has_said_so = self._has_met = self._is_new = False
+        self.is_overdue = False
+        """An update has been made inside backward, where the ranks could not meet."""
 
     def batch_begins(self) -> None:
         """Ranks that never hear of an update cannot meet."""
@@ -134,27 +147,24 @@ class Meetings:
         is_new, self._is_new, deliveries = self._is_new, False, self._follower.deliveries()
         self._count += is_new
         compares = is_last or (is_new and (self._count in COMPARISONS or self._count % COMPARISONS[-1] == 0))
-        wishes = agenda.appointments.wishes(agenda.batch + 1, has_checked=agenda.has_checked)
-        declines = any(report._workings.trouble is Trouble.LAYOUT for report in self._letter.reports)
-        flags = (
-            declines,
+        own = _Flags(
             suspects,
+            any(report._workings.trouble is Trouble.LAYOUT for report in self._letter.reports),
             company.steps_communicate,
             not replicas.is_ready,
-            compares,
-            any(self._letter),
-            *wishes,
+            compares or any(self._letter),
+            *agenda.appointments.wishes(agenda.batch + 1, has_checked=agenda.has_checked),
         )
-        *counts, delivered, squares = peers.sum([*flags, len(deliveries), len(deliveries) ** 2])
-        declines, suspects, communicates, is_first, compares, has_news, *wishes = map(bool, counts)  # type: ignore[assignment]
-        company.is_declined |= declines
-        if communicates:
+        *counts, delivered, squares = peers.sum([*own, len(deliveries), len(deliveries) ** 2])
+        anyone = _Flags(*map(bool, counts))
+        company.is_declined |= anyone.declines
+        if anyone.communicates:
             self._checker.join_the_others()
-        agenda.appointments.grant(*wishes)
+        agenda.appointments.grant(anyone.wants_check, anyone.wants_opening)
         with _as_a_parting():
-            if is_first:
+            if anyone.lacks_layout:
                 replicas.layout(peers)
-            compared = None if is_first or not (compares or has_news) else replicas.compare(peers)
+            compared = replicas.compare(peers) if anyone.compares and not anyone.lacks_layout else None
         if compared is not None:
             self._note_drift(compared)
         with _as_a_parting():
@@ -163,9 +173,9 @@ class Meetings:
             else:  # nothing can be said of what the ranks make of their gradients together
                 observed = [replace(each.handover, otherwise=[{}]) for each in deliveries if each.handover]
         self.review(observed, updated=is_last)
-        if has_news or compares or delivered:
+        if anyone.compares or delivered:
             self._deliver(peers, peers.gather(self._letter))
-        return suspects
+        return anyone.suspects
 
     def _note_drift(self, seen: Replicas) -> None:
         if not self._is_spoilt:
