@@ -30,7 +30,7 @@ class Convention:
     alike: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """In the latest check, the ranks that shift each tensor as this one does."""
     copies: Mapping[str, float] = field(default_factory=dict)
-    """What a gradient is divided by in the sum."""
+    """What a gradient is divided by in the sum. It is known only of those that the latest check has exercised."""
     gains: Mapping[str, float] = field(default_factory=dict)
     """What a shift is multiplied by, so that the plain sum of the gradients predicts its effect."""
 

@@ -26,6 +26,7 @@ class Fitter:
 
     def __init__(self, bench: Bench, holders: Holders) -> None:
         self._peers, self._holders = bench.peers, holders
+        self._exercised = [name for name, norm in bench.profile.real.items() if norm]
         self._exactly = max(1e-5, bench.epsilon / MARGIN)
         sampled = (source for source in bench.replay.sources if source.name in bench.real.gradients)
         self._shards = {source.name: source.shard for source in sampled if source.name and source.shard}
@@ -39,7 +40,7 @@ class Fitter:
 
     def for_this_check(self, convention: Convention) -> Convention:
         twins = self._twins(convention.tolerance, convention.shards)
-        copies = {name: len(ranks) for name, ranks in twins.items()}
+        copies = {name: len(twins.get(name, [0])) for name in self._exercised}
         copies |= {name: copies.get(name, 1) / ratio for name, ratio in convention.corrections.items()}  # type: ignore[misc]
         spread = {name: shard.copies for name, shard in self._shards.items()}  # a check has divided by these itself
         gains = {name: count / spread.get(name, 1) for name, count in copies.items()}

@@ -36,6 +36,7 @@ class Columns(Layout):
 @scenario
 def columns():
     is_left_alone(Columns, window=2)
+    assert all((run := train(Columns(1), max_tensors=4)).reports) and not run.problems, run
     is_named(with_fault(Columns(), "blocks.1.middle"), "blocks.1.middle")
 
 

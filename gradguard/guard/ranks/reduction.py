@@ -32,6 +32,7 @@ def reduce(
     factors, unequal, means = dict[str, Factor](), list[str](), dict[str, Sketch]()
     for name, sketch in seen.given.items():
         due = sums["own", keys[name]][0] if name in keys else own[name]
+        due = due if convention is None or name in copies else None
         if (
             due is not None
             and name not in seen.partial
