@@ -211,8 +211,8 @@ def is_module_call(frame: FrameType) -> bool:
 
 
 def compiled_from(module: nn.Module) -> nn.Module | None:
-    """The module inside, if this is what ``torch.compile`` has made of one."""
-    return module._modules.get("_orig_mod")
+    """The module inside, if this is what ``torch.compile`` has made of one. TorchScript's modules have no ``get``."""
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
 
 
 def never_compile(function: Any) -> None:

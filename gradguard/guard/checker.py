@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.check import Terms, check, obstacle_from
-from gradguard.decide.reporting import inconclusive
+from gradguard.decide.reporting import WAYS_OUT, inconclusive
 from gradguard.diagnosis.nonfinite import check_nonfinite, nonfinite_loss, nonfinite_names
 from gradguard.errors import Abort, Trouble
 from gradguard.guard.accumulation import CountsItems, measure_division
@@ -70,7 +70,7 @@ class Checker:
     def save_state(self, arguments: tuple[Any, ...], *, with_weights: bool = False) -> Start | Obstacle:
         host, tensors = self._host, self._tensors()
         try:
-            return Start(
+            return host.recorded_state(arguments) or Start(
                 host.model,
                 arguments,
                 others={**host.surroundings(), **tensors},
@@ -84,7 +84,7 @@ class Checker:
 
     def check(self, real: RealStep, backprop: Callable[[], Backprop], terms: Terms, seed: int, peers: Peers) -> Report:
         """All ``peers`` must call this, whatever has gone wrong on them, and get the same report."""
-        names = list[str]()
+        names, terms = list[str](), replace(terms, ways_out=WAYS_OUT) if self._host.recovers_steps else terms
         try:
             layout = self.replicas.layout(peers) if peers.size > 1 else None
             subject = backprop()
@@ -101,7 +101,7 @@ class Checker:
                 step = self._step(real.start, real.arguments, real.ordinal, peers)
                 report = check(step, subject, terms, self.hints, seed)
         except (Exception, Abort) as error:
-            report = inconclusive(obstacle_from(error))
+            report = inconclusive(obstacle_from(error), terms.ways_out)
         peers.leave()
         if isinstance(peers, Apart) and peers.is_needed_elsewhere:
             raise PeerLeft

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradguard.step.step import See
+from gradguard.measurement import Obstacle
+from gradguard.step.step import See, Start
 
 
 class Host(ABC):
@@ -30,6 +31,8 @@ class Host(ABC):
     """By ``id``, the only tensors that the latest backward pass was to give a gradient, if it named any."""
     has_flat_copies = False
     """The optimizers hold flat copies of the weights, as under ZeRO, and gradients do not stay in ``.grad``."""
+    recovers_steps = False
+    """It hears of a step only at its backward pass, and takes no ``loss_fn``."""
     unsupported: str | None = None
     """Why this run cannot be checked at all."""
 
@@ -43,6 +46,10 @@ class Host(ABC):
     @abstractmethod
     def run_again(self, arguments: tuple[Any, ...], backward: int, see: See) -> Tensor:
         """The loss of the step's ``backward``-th pass, with logging and updates off. Objects go through ``see``."""
+
+    def recorded_state(self, arguments: tuple[Any, ...]) -> Start | Obstacle | None:
+        """The state before the step, from a host that has saved it while the forward pass ran."""
+        return None
 
     def run_quietly(self, compute: Callable[[], Tensor], see: See) -> Tensor:
         """Run other code of the user's with logging off."""

@@ -118,7 +118,7 @@ class Run:
             with self._clock.charging():
                 real.start = self._checker.save_state(arguments, with_weights=self._selection.spans_updates)
             real.listen(on=self._options.loss_fn is None)
-        elif self._watching:
+        elif self._watching and not self._host.recovers_steps:
             self._watch.before_forward()
 
     def step_ends(self, loss: Any) -> None:

@@ -273,3 +273,9 @@ def test_bad_input_is_a_usage_error_before_the_script_starts(words, said, capsys
         main(["run", *words.split()])
     assert said in capsys.readouterr().err
     assert Kind.__args__ == PROBLEMS
+
+
+def test_a_script_is_not_told_of_an_option_that_it_cannot_give():
+    clock = "import time\nclass Timed(nn.Tanh):\n    def forward(self, x): return x * (1 + time.time_ns() % 1009)\n"
+    (report, *_) = watched(clock + PLAIN.replace("Fused()", "Timed()")).reports
+    assert "is_checking()" in report.reason and "loss_fn" not in report.reason

@@ -19,7 +19,7 @@ _FABRICS_HOOK = "_register_backward_hook"
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
     """From the outermost wrapper to the user's own model."""
-    inner: Any = None if isinstance(model, torch.jit.ScriptModule) else _torch.compiled_from(model)
+    inner: Any = _torch.compiled_from(model)
     if inner is None and not _HOLD_A_MODULE.isdisjoint(kind.__name__ for kind in type(model).__mro__):
         inner = model.module
     return [model] if inner is None else [model, *layers_of(inner)]

@@ -47,6 +47,8 @@ class _Optimizers:
 class ScriptHost(LoopHost):
     """The arguments of a step are the constants that its loss has read, and a number that stands for its calls."""
 
+    recovers_steps = True
+
     def __init__(self, models: Models, whole: set[str]) -> None:
         super().__init__(models, [], None)
         self.layers = [*models.wrappers, *(root for name, root in models.named_modules() if name in models.roots)]
@@ -58,8 +60,8 @@ class ScriptHost(LoopHost):
         self.was_asked, self.obstacle = False, ""
         self._programs = weakref.WeakValueDictionary[int, Program]()
 
-    def save_state(self, arguments: tuple[Any, ...], *, with_weights: bool = False) -> Start | Obstacle:
-        """That state has been saved while the step was recorded. What the step has turned out to need is added."""
+    def recorded_state(self, arguments: tuple[Any, ...]) -> Start | Obstacle:
+        """What the step has turned out to need is added."""
         self.was_asked, (batch, number) = True, arguments
         try:
             if (program := self._programs.get(number)) is not None:
@@ -101,11 +103,6 @@ class ScriptHost(LoopHost):
 
 
 class ScriptRun(Run):
-    def __init__(self, host: ScriptHost, *args: Any) -> None:
-        super().__init__(host, *args)
-        self._checker.save_state = host.save_state  # type: ignore[method-assign]
-        self._watch.before_forward = lambda: None  # type: ignore[method-assign]
-
     @property
     def is_followed(self) -> bool:
         return self._follower.trail is not None
