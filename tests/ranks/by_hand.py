@@ -63,6 +63,13 @@ def columns_with_one_reduction_missing_or_doubled():
 
 
 @scenario
+def columns_whose_drift_spreads_accuse_no_more_tensors():
+    layout = Columns(1)
+    layout.model.blocks[0].enter = Border()
+    is_named(layout, "blocks.0.leave", updates=3)
+
+
+@scenario
 def columns_in_bfloat16_with_a_kernel_on_each_side_of_the_border():
     def build(excess=0.0):
         model = (layout := Columns(1)).model

@@ -70,7 +70,7 @@ class Meetings:
         self._letter, self._reals = _Letter([], [], []), list[RealStep | None]()
         self._count = self._batches = self._passes = 0
         self._has_drifted = self._has_failed = self._has_said_so = self._has_met = self._is_new = False
-        self.is_overdue = False
+        self._had_twins = self.is_overdue = False
         """An update has been made inside backward, where the ranks could not meet."""
 
     def batch_begins(self) -> None:
@@ -146,6 +146,8 @@ class Meetings:
         company, agenda, replicas = self._company, self._agenda, self._checker.replicas
         is_new, self._is_new, deliveries = self._is_new, False, self._follower.deliveries()
         self._count += is_new
+        convention = self._checker.hints.convention
+        self._had_twins |= convention is not None and convention.has_twins  # after a drift, a check finds none
         compares = is_last or (is_new and (self._count in COMPARISONS or self._count % COMPARISONS[-1] == 0))
         own = _Flags(
             suspects,
@@ -203,8 +205,7 @@ class Meetings:
     @property
     def _is_spoilt(self) -> bool:
         """Where ranks repeat each other's work, the first drift spreads, and leaves no one loss to check."""
-        convention = self._checker.hints.convention
-        return self._has_drifted and convention is not None and convention.has_twins
+        return self._has_drifted and self._had_twins
 
     def _deliver(self, peers: Peers, letters: list[_Letter]) -> None:
         reals, self._letter, self._reals = self._reals, _Letter([], [], []), []
