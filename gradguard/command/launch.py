@@ -69,16 +69,17 @@ def _run(script: Script, watch: Watch) -> int:
 
 
 def _check(script: Script, watch: Watch, *, is_child: bool) -> int:
-    assert watch.preflight is not None
-    has_crashed = False
+    preflight, has_crashed = watch.preflight, False
+    assert preflight is not None
 
     def exit_at_once() -> None:
         watch.close()
         status = _conclude(watch, has_crashed=False, is_child=is_child)
+        preflight.restore_files()
         sys.stdout.flush()
         os._exit(status)
 
-    watch.preflight.exit_at_once = exit_at_once
+    preflight.exit_at_once = exit_at_once
     try:
         _run(script, watch)
     except (WrongOption, KeyboardInterrupt):

@@ -25,7 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
         if not records:
             raise ValueError(
                 f"no guarded run has logged under {arguments.log_dir}. A guard logs there through a TensorBoardLogger "
-                'in Lightning, report_to="tensorboard" in Hugging Face\'s Trainer, or log_dir= in a LoopGuard.'
+                'in Lightning, report_to="tensorboard" in Hugging Face\'s Trainer, log_dir= in a LoopGuard, '
+                "or the --log-dir of gradguard run."
             )
         rows = overview.rows(records)
         arguments.output.write_text(page.standalone(rows, records, now), encoding="utf-8")

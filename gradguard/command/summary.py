@@ -15,7 +15,10 @@ def table_of(ledger: Ledger) -> str:
         return "gradguard: no verdict. The script has called no backward pass that the guard could see."
     rows = [("loss", "verdict", "checks", "coverage", "a check takes"), *map(_cells, ledger.rows.values())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if kinds := dict.fromkeys(problem.kind for report in ledger if report for problem in report.problems):
+        lines.append(f"Problems with the update, as warned of above: {', '.join(kinds)}. --problems fail fails them.")
+    return "\n".join(lines)
 
 
 def _cells(row: Row) -> tuple[str, ...]:

@@ -188,6 +188,17 @@ def test_a_preflight_does_not_clear_a_folder_of_checkpoints(monkeypatch):
     assert outcome(done) == (3, "opened\n") and Path("out/last.pt").exists() and "last.pt" in done.stderr
 
 
+def test_a_preflight_gives_a_log_back_leaves_no_finished_run_and_lists_problems():
+    Path("log.csv").write_text("a week's rows")
+    script = (
+        "log = open('log.csv', 'w'); log.write('header')\noptimizer.zero_grad = lambda: None\n"
+        "try:\n    train(99)\nfinally:\n    Path('DONE').write_text('yes')"
+    )
+    done, _ = launch(f"from pathlib import Path\n{SETUP}{script}", "check")
+    assert (done.returncode, Path("log.csv").read_text(), Path("DONE").exists()) == (0, "a week's rows", False)
+    assert "stale. --problems fail" in done.stderr.splitlines()[-1]
+
+
 def test_a_preflight_fails_with_the_culprit_and_writes_the_dashboard():
     done, _ = launch(SETUP + "train(99)", "check", "--log-dir", "logs", factor=1.05)
     assert done.returncode == 1 and "2, in Skew.backward" in done.stderr and "--allow Skew\n" in done.stderr

@@ -1,5 +1,6 @@
 """End a script once its early checks have their verdicts, and before it can overwrite a file."""
 
+import atexit
 import os
 import sys
 import threading
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from gradguard.guard.schedule import EARLY
+from gradguard.hosts.script.backups import Backups
 from gradguard.hosts.script.imports import ImportHooks
 from gradguard.hosts.script.lasting import LastingPatches
 from gradguard.hosts.script.ledger import Ledger
@@ -33,7 +35,7 @@ class Preflight:
         self._latest: dict[str, int] = {}
         self._made: set[str] = set()
         """The files that this run has made itself."""
-        self._patches = LastingPatches()
+        self._patches, self._backups = LastingPatches(), Backups()
         self.is_armed, self.stopped_at = True, ""
         self._tries = 0
         self.exit_at_once: Callable[[], object] = lambda: None
@@ -72,8 +74,12 @@ class Preflight:
     def protect_files(self, imports: ImportHooks) -> None:
         """To the end of the process, since a script may save in a ``finally`` or at exit."""
         sys.addaudithook(self._audit)
+        atexit.register(self.restore_files)  # before the script's own handlers, and so run after them
         for name in _SAVERS:
             imports.around(name, partial(self._around_saver, name))
+
+    def restore_files(self) -> None:
+        self.allow_for_a_moment(self._backups.restore)
 
     def allow_for_a_moment(self, write: Callable[[], None]) -> None:
         was_armed, self.is_armed = self.is_armed, False
@@ -119,11 +125,11 @@ class Preflight:
         path = os.path.abspath(os.fsdecode(target))
         if path in self._made or any(part in path for part in _CACHES) or path == self._ledger.file:
             return
-        is_old = os.path.isfile(path)
-        if is_checkpoint:
-            must_end = is_old or bool(self.backwards)
-        else:
-            must_end = is_old and (bool(self.backwards) or path.endswith(_CHECKPOINTS))
+        is_old, is_checkpoint = os.path.isfile(path), is_checkpoint or path.endswith(_CHECKPOINTS)
+        if is_old:
+            must_end = is_checkpoint or bool(self.backwards) or not self._backups.keep(path)
+        else:  # nor may a ``finally`` block mark the run as done
+            must_end = (is_checkpoint and bool(self.backwards)) or self.is_its_end(sys.exc_info()[1])
         if must_end:
             self.stopped_at = self.stopped_at or ("" if self._ledger.has_ended else path)
             self.end()
