@@ -151,6 +151,29 @@ def test_only_a_gross_error_fails_a_solver_or_an_estimator(name):
     assert_names(harmless(lambda: between(INEXACT[name](3.0)), data=one), "middle.1")
 
 
+class Tilted(torch.autograd.Function):
+    """A trace, and a term of the weight whose mean over the probes is zero."""
+
+    @staticmethod
+    def forward(ctx, x, weight, factor, offset):
+        first, second = torch.randn(2, 32, 64, dtype=x.dtype) / 8
+        ctx.slopes = 2 * factor * x @ second @ second.T, (x.detach() @ second).sum(1, keepdim=True) + offset
+        return (x @ first).square().sum(1, keepdim=True) * factor + weight * (x @ first).sum(1, keepdim=True)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.slopes[0], (grad * ctx.slopes[1]).sum(), None, None
+
+
+@pytest.mark.parametrize(("factor", "offset", "fails"), [(1, 0, False), (1, 50, True), (0, 0, True)])
+@pytest.mark.slow
+def test_a_gradient_that_is_all_noise_is_undecided_only_beside_a_proven_estimate(factor, offset, fails):
+    layer = Apply(lambda x: Tilted.apply(x, layer.weight, factor, offset) * torch.linspace(-0.1, 0.1, 32))
+    layer.weight = nn.Parameter(torch.tensor(1e-3))
+    report = first_report(Net(layer))
+    assert (report.verdict == "fail") == fails and (fails or "middle.weight" in report.unresolved), str(report)
+
+
 def test_a_gradient_that_is_put_back_after_a_cut_is_judged_by_the_true_derivative():
     def attached(factor):
         return Net(Apply(lambda x: Attach.apply(x.detach().sin(), factor * x.detach().cos(), x)))

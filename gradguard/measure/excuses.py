@@ -128,6 +128,7 @@ def _inexact(
     estimators = [group for group in line if draws_probes(bench, group)]
     candidates = [group for group in line if group in evidence or group in estimators]
     kinds: dict[Group, dict[int, tuple[Kind | None, float, float]]] = {group: {} for group in candidates}
+    drowned: dict[Group, dict[int, tuple[Kind | None, float, float]]] = {group: {} for group in candidates}
     for turn in range(max((len(_operands(bench, group)) for group in candidates), default=0)):
         slots = {g: own[turn] for g in candidates if turn < len(own := _operands(bench, g))}
         probe = _Probe(bench, reference, profile, slots)
@@ -135,7 +136,11 @@ def _inexact(
             if gap > AGREEMENT:
                 iteration = evidence.get(group)
                 kinds[group][slots[group]] = _kind_of(gap, iteration, probe if group in estimators else None, group)
+                if kinds[group][slots[group]][0] is None and group in estimators and probe.is_all_noise(group):
+                    drowned[group][slots[group]] = Kind.UNDECIDED, gap, gap
     for group, operands in kinds.items():
+        # Noise alone is what a backward that draws afresh gives too. Beside a proven estimate it is undecided.
+        operands |= drowned[group] if any(kind is Kind.ESTIMATOR for kind, _, _ in operands.values()) else {}
         if excused := {slot: found for slot, found in operands.items() if found[0] is not None}:
             kind, size, bound = max(excused.values(), key=lambda found: (found[0] is Kind.UNDECIDED, found[1]))
             assert kind is not None
@@ -187,7 +192,6 @@ class _Probe:
         names = bench.in_order(bench.groups.behind_edges(edges))
         scalings = [profile.scaling(names, aligned=aligned) for aligned in (True, False, False, False)]
         self._directions = [profile.direction(scaling, signed=False) for scaling in scalings]
-        self._redrawn: list[list[dict[Group, tuple[float, float]]]] = []
 
     def _read(self, direction: Direction, reference: Reference, **how: Any) -> dict[Group, tuple[float, float]]:
         """For each group its imbalance, and what its backward predicts."""
@@ -227,14 +231,24 @@ class _Probe:
 
     def on_average(self, group: Group) -> tuple[float, float] | None:
         """The bias over fresh draws, and its standard error. None if the gradient itself averages out."""
-        while len(self._redrawn) < ROUNDING_SAMPLES:
-            self._redrawn.append([self._read(d, self._reference, redraws=self._outputs) for d in self._directions[:2]])
-        along, across = ([draw[way][group] for draw in self._redrawn] for way in range(2))
-        predicted = [prediction for _, prediction in along]
-        if not abs(mean(predicted)) > MARGIN * stdev(predicted) / len(predicted) ** 0.5:
-            return None
+        predicted = [draw[0][group][1] for draw in self._redrawn]
+        is_clear = abs(mean(predicted)) > MARGIN * stdev(predicted) / len(predicted) ** 0.5
+        return self._bias(group) if is_clear else None
+
+    def is_all_noise(self, group: Group) -> bool:
+        """The gradient averages out, and so does its gap."""
+        bias, error = self._bias(group)
+        is_drawn = stdev(draw[0][group][1] for draw in self._redrawn) > 0
+        return is_drawn and self.on_average(group) is None and bias <= 2 * MARGIN * error
+
+    @cached_property
+    def _redrawn(self) -> list[list[dict[Group, tuple[float, float]]]]:
+        read = partial(self._read, reference=self._reference, redraws=self._outputs)
+        return [[read(direction) for direction in self._directions[:2]] for _ in range(ROUNDING_SAMPLES)]
+
+    def _bias(self, group: Group) -> tuple[float, float]:
         biases = []
-        for readings in (along, across):
+        for readings in ([draw[way][group] for draw in self._redrawn] for way in range(2)):
             unit, misfits = rms(prediction for _, prediction in readings) or 1.0, [misfit for misfit, _ in readings]
             biases.append((abs(mean(misfits)) / unit, stdev(misfits) / unit / len(misfits) ** 0.5))
         return max(biases, key=lambda bias: bias[0] - MARGIN * bias[1])
