@@ -174,6 +174,14 @@ def test_a_gradient_that_is_all_noise_is_undecided_only_beside_a_proven_estimate
     assert (report.verdict == "fail") == fails and (fails or "middle.weight" in report.unresolved), str(report)
 
 
+@pytest.mark.parametrize(
+    ("ripple", "factor", "verdict"), [(1e-5, 1, "inconclusive"), (1e-5, 1.1, "fail"), (0, 1.01, "fail")]
+)
+def test_a_solvers_error_outside_pytorch_goes_with_a_long_step_and_a_fault_stays(ripple, factor, verdict):
+    kernel = opaque(torch.float64, factor, lambda x: np.sin(x) + ripple * np.sin(1e4 * x), np.cos)
+    assert first_report(Net(Apply(lambda x: kernel(x.double()).float()))).verdict == verdict
+
+
 def test_a_gradient_that_is_put_back_after_a_cut_is_judged_by_the_true_derivative():
     def attached(factor):
         return Net(Apply(lambda x: Attach.apply(x.detach().sin(), factor * x.detach().cos(), x)))

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.plugins.precision import MixedPrecision
@@ -113,6 +113,7 @@ def test_clipping_any_gradient_is_no_alteration(rows, columns, limit, sparsity, 
 
 
 @given(st.integers(0, 2999), st.integers(0, 99))
+@example(408, 0)  # the row is in the sample
 def test_a_change_to_one_row_shows_wherever_the_sample_lies(row, seed):
     torch.manual_seed(seed)
     gradient = torch.randn(3000, 8)

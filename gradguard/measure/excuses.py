@@ -13,7 +13,16 @@ from typing import Any
 from torch import Tensor
 
 from gradguard.allow import entry_for
-from gradguard.constants import AGREEMENT, MARGIN, MOST_EXCUSED, ROUNDING_SAMPLES, SEARCH, UNDECIDED
+from gradguard.constants import (
+    AGREEMENT,
+    KERNEL_STEP,
+    LONGEST_STEP,
+    MARGIN,
+    MOST_EXCUSED,
+    ROUNDING_SAMPLES,
+    SEARCH,
+    UNDECIDED,
+)
 from gradguard.measure.bench import Bench
 from gradguard.measure.directions import Direction
 from gradguard.measure.groups import Group
@@ -51,7 +60,7 @@ def earn_excuses(
 ) -> tuple[Earned | None, list[Excused], list[Group]]:
     """Also what to tell of them, and the groups that were tried. None if kernels are now to be launched instead."""
     groups = [g for g in suspects if (g.kernel and g.kernel.is_users) or (g.edge and g.sites)]
-    searches = [g.kernel for g in groups if g.kernel and g.kernel.branches >= SEARCH and not g.kernel.opaque]
+    searches = [g.kernel for g in groups if g.kernel and _may_search(g.kernel)]
     earned, told = _by_launches(bench, groups)
     rest = [group for group in groups if group not in earned or earned[group].operands is not None]
     if bench.leeway.solvers and bench.peers.size == 1:
@@ -65,6 +74,11 @@ def earn_excuses(
             kernel.opaque = True
         return earned or None, told, groups
     return earned, told, groups
+
+
+def _may_search(kernel: Kernel | None) -> bool:
+    """For a root, or for the size of its own steps."""
+    return kernel is not None and kernel.branches >= SEARCH and not kernel.opaque
 
 
 def _by_line(groups: list[Group]) -> list[list[Group]]:
@@ -126,7 +140,7 @@ def _inexact(
         if defect > AGREEMENT / MARGIN:  # it solves outside PyTorch, and shows its tolerance in this way
             evidence.setdefault(bench.groups.of_node[kernel.node], Iteration(MARGIN * defect))  # type: ignore[index]
     estimators = [group for group in line if draws_probes(bench, group)]
-    candidates = [group for group in line if group in evidence or group in estimators]
+    candidates = [group for group in line if group in evidence or group in estimators or group.kernel in hidden]
     kinds: dict[Group, dict[int, tuple[Kind | None, float, float]]] = {group: {} for group in candidates}
     drowned: dict[Group, dict[int, tuple[Kind | None, float, float]]] = {group: {} for group in candidates}
     for turn in range(max((len(_operands(bench, group)) for group in candidates), default=0)):
@@ -138,9 +152,15 @@ def _inexact(
                 kinds[group][slots[group]] = _kind_of(gap, iteration, probe if group in estimators else None, group)
                 if kinds[group][slots[group]][0] is None and group in estimators and probe.is_all_noise(group):
                     drowned[group][slots[group]] = Kind.UNDECIDED, gap, gap
+                if kinds[group][slots[group]][0] is None and group.kernel in hidden:
+                    # A solver's own error has a slope too, which a long step leaves behind. A fault stays.
+                    kind = Kind.UNDECIDED if MARGIN * probe.gaps_over_long_steps[group] < gap else None
+                    kinds[group][slots[group]] = kind, gap, gap
     for group, operands in kinds.items():
         # Noise alone is what a backward that draws afresh gives too. Beside a proven estimate it is undecided.
         operands |= drowned[group] if any(kind is Kind.ESTIMATOR for kind, _, _ in operands.values()) else {}
+        if _may_search(group.kernel) and any(kind is None for kind, _, _ in operands.values()):
+            continue  # it is launched, and measured again
         if excused := {slot: found for slot, found in operands.items() if found[0] is not None}:
             kind, size, bound = max(excused.values(), key=lambda found: (found[0] is Kind.UNDECIDED, found[1]))
             assert kind is not None
@@ -196,7 +216,7 @@ class _Probe:
     def _read(self, direction: Direction, reference: Reference, **how: Any) -> dict[Group, tuple[float, float]]:
         """For each group its imbalance, and what its backward predicts."""
         reading = sweep(self._bench, reference, direction, self._slots, **how)
-        is_total = reference is not self._reference
+        is_total = reference.held is not self._reference.held
         return {
             group: (reading.misfit, reading.predicted)
             if is_total
@@ -211,6 +231,12 @@ class _Probe:
             freed = self._gaps(replace(self._reference, held=bench.exempt_cuts))
             gaps = {group: min(gap, freed[group]) if group.edge else gap for group, gap in gaps.items()}
         return gaps
+
+    @cached_property
+    def gaps_over_long_steps(self) -> dict[Group, float]:
+        """For kernels that are launched in float64."""
+        stride = LONGEST_STEP / KERNEL_STEP / EPSILON[self._bench.widest] ** 0.25
+        return self._gaps(replace(self._reference, stride=stride))
 
     def _gaps(self, reference: Reference) -> dict[Group, float]:
         along, *across = (self._read(direction, reference) for direction in self._directions)

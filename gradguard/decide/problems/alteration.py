@@ -28,7 +28,8 @@ def changes(before: Sketches, after: Sketches) -> dict[str, Change]:
 
 def altered(before: Sketches, after: Sketches, divisor: float) -> list[str]:
     found = changes(before, after)
-    ceiling = max(1 / divisor, median([change.factor for change in found.values() if change.factor] or [0.0]))
+    common = [change.factor for change in found.values() if change.factor and (change.is_uniform or len(found) > 1)]
+    ceiling = max(1 / divisor, median(common or [0.0]))
     return [
         name
         for name, change in found.items()
