@@ -178,8 +178,11 @@ def test_a_gradient_that_is_all_noise_is_undecided_only_beside_a_proven_estimate
     ("ripple", "factor", "verdict"), [(1e-5, 1, "inconclusive"), (1e-5, 1.1, "fail"), (0, 1.01, "fail")]
 )
 def test_a_solvers_error_outside_pytorch_goes_with_a_long_step_and_a_fault_stays(ripple, factor, verdict):
-    kernel = opaque(torch.float64, factor, lambda x: np.sin(x) + ripple * np.sin(1e4 * x), np.cos)
-    assert first_report(Net(Apply(lambda x: kernel(x.double()).float()))).verdict == verdict
+    def rippled(x):
+        return torch.from_numpy(np.sin(values := x.detach().numpy()) + ripple * np.sin(2e3 * values))
+
+    kernel = with_backward(lambda grad, x: factor * grad * x.cos(), rippled)
+    assert first_report(Net(Apply(lambda x: kernel.apply(x.double()).float()))).verdict == verdict
 
 
 def test_a_gradient_that_is_put_back_after_a_cut_is_judged_by_the_true_derivative():
