@@ -97,8 +97,12 @@ def lowest_function_mode(mode: Any) -> Iterator[None]:
         for each in edit(modes[::-1]):
             torch._C._push_on_torch_function_stack(each)
 
+    def is_default_device(each: Any) -> bool:
+        """The mode of ``with torch.device(...)`` is of the same class, but is never entered, and ends from the top."""
+        return type(each).__name__ == "DeviceContext" and hasattr(each, "old_device")
+
     thread = threading.get_ident()
-    change(lambda modes: sorted([mode, *modes], key=lambda each: type(each).__name__ != "DeviceContext"))
+    change(lambda modes: sorted([mode, *modes], key=lambda each: not is_default_device(each)))
     try:
         yield
     finally:

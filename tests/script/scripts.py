@@ -394,6 +394,7 @@ for part in (model[-1], model):
     for _ in range(10):
         with torch.device("cpu"):
             update(optimizer, model(torch.randn(16, 4)).square().mean())
+print(sum(type(mode).__name__ == "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack()))
 show(model)
 """,
 )
