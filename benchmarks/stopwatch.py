@@ -11,7 +11,7 @@ import torch
 class Stopwatch(pl.Callback):
     """The time from the start of each batch to the start of the next, which includes every hook of the guard.
 
-    On a GPU the marks are events. A wait at each batch would hide what the guard's own waits cost.
+    On a CPU that is processor time. On a GPU the marks are events: a wait at each batch would hide the guard's own.
     """
 
     def __init__(self) -> None:
@@ -22,7 +22,7 @@ class Stopwatch(pl.Callback):
             self._marks.append(event := torch.Event("cuda", enable_timing=True))
             event.record(torch.accelerator.current_stream())
         else:
-            self._marks.append(time.perf_counter())
+            self._marks.append(time.process_time())
 
     on_train_epoch_end = on_train_batch_start
 
