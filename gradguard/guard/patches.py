@@ -31,8 +31,10 @@ class _Patch:
         return self if instance is None else partial(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self.original
-        for wrapper in self.wrappers.copy().values():
+        call, wrappers = self.original, self.wrappers
+        if not wrappers and isinstance(now := vars(self.owner).get(self.__name__), _Patch):
+            wrappers = now.wrappers if now.previous is self.previous else {}  # it was bound before it was set anew
+        for wrapper in wrappers.copy().values():
             call = partial(wrapper, call)
         return call(*args, **kwargs)
 

@@ -119,9 +119,9 @@ def test_recheck_confirms_a_fix(host):
 @pytest.mark.parametrize("host", [loops.plain, loops.transformers])
 def test_a_set_up_that_is_not_checked_is_declined_with_one_warning(host):
     with pytest.warns(GradGuardWarning) as warned:
-        guard = host(type("DeepSpeedEngine", (Model,), {"module": property(lambda self: self.last)})(2.0), EACH)
+        guard = host(type("PipelineEngine", (Model,), {"module": property(lambda self: self.last)})(2.0), EACH)
     assert [report.verdict for report in guard.reports] == ["inconclusive"]
-    assert sum("DeepSpeed" in str(warning.message) for warning in warned) == 1
+    assert sum("PipelineEngine" in str(warning.message) for warning in warned) == 1
 
 
 def test_a_guard_in_the_wrong_place_names_the_right_one():
