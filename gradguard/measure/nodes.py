@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, combinations
 
+import torch
+
 from gradguard.constants import AGREEMENT, MARGIN
 from gradguard.measure.bench import Bench
 from gradguard.measure.directions import Direction
@@ -43,7 +45,7 @@ def inspect(bench: Bench, reference: Reference, profile: Profile, names: Collect
     reference, reading = _settle_cuts(bench, reference, direction, reading)
     tried: set[Group] = set()
     # Behind a flat forward nothing moves, so each excuse may bring further nodes into view.
-    while bench.peers.any(bool(fresh := [g for g in _beyond(reading.imbalances, direction) if g not in tried])):
+    while bench.peers.any(bool(fresh := [g for g in _to_try(bench, reference, reading, direction) if g not in tried])):
         earned, told, studied = earn_excuses(bench, reference, profile, fresh)
         tried.update(fresh, studied)
         if not bench.peers.any(bool(earned) or earned is None):
@@ -83,6 +85,14 @@ def _beyond(sizes: Mapping[Group, float], direction: Direction) -> list[Group]:
         group for group, size in sizes.items() if abs(size) > AGREEMENT * direction.change and not group.communicates
     ]
     return sorted(off, key=lambda group: -abs(sizes[group]))
+
+
+def _to_try(bench: Bench, reference: Reference, reading: Reading, direction: Direction) -> list[Group]:
+    """For an excuse. Along this direction a solver's gap may be small by chance, and be confirmed along another."""
+    if (off := _beyond(reading.imbalances, direction)) or reference.dtype != torch.float64 or bench.peers.size > 1:
+        return off
+    kernels = {group: size for group, size in reading.imbalances.items() if group.kernel and not group.kernel.opaque}
+    return _beyond(kernels, replace(direction, change=direction.change / MARGIN**3))
 
 
 def _with_a_second_direction(
