@@ -473,6 +473,12 @@ def test_an_opaque_kernel_whose_inputs_lie_right_on_a_kink_is_not_accused():
     assert check_function(kernel, torch.zeros(16, 32, requires_grad=True)).verdict != "fail"
 
 
+@pytest.mark.parametrize(("factor", "culprits"), [(1.0004, ["middle.0"]), (1.02, ["middle.0", "middle.2"])])
+def test_beside_a_gross_fault_a_second_one_is_named_and_a_gap_within_the_tolerance_is_not(factor, culprits):
+    report = first_report(Net(nn.Sequential(Fault(10.0), nn.Tanh(), Fault(factor))))
+    assert [site.module for site in report.culprits] == culprits
+
+
 def test_either_slope_of_a_kink_is_true_where_both_are_steep():
     behind, ahead = np.random.default_rng(0).normal(size=(2, 16, 32)).astype(np.float32)
 

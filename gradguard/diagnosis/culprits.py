@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import inf, isfinite
 
 from gradguard.allow import entry_for
+from gradguard.constants import TINY, TOLERANCE
 from gradguard.diagnosis.recomputation import wrong_recomputations
 from gradguard.measure.bench import Bench
 from gradguard.measure.groups import Group
@@ -46,12 +48,16 @@ class Blame:
 
 
 def blame_suspects(bench: Bench, inspection: Inspection, blame: Blame) -> None:
-    suspects = _Suspects(bench, inspection.suspects)
+    # Beside a gross fault, an imbalance that would fail nothing on its own is no second one.
+    sizes = {group: abs(inspection.reading.imbalances.get(group, inf)) for group in inspection.suspects}
+    slight = min(TOLERANCE / 2 * inspection.direction.change, TINY * max(filter(isfinite, sizes.values()), default=0.0))
+    groups = [group for group, size in sizes.items() if not size < slight]
+    suspects = _Suspects(bench, groups)
     recomputed = wrong_recomputations(bench, suspects.calls)
     for site in dict.fromkeys(recomputed.values()):
         blame.add([site])
         blame.note(RECOMPUTATION)
-    for group in inspection.suspects:
+    for group in groups:
         if group not in recomputed and not (recomputed and group.nodes and group.kernel is None):
             suspects.blame(group, blame)
     for group, size in inspection.reading.imbalances.items():
