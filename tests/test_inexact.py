@@ -151,6 +151,19 @@ def test_only_a_gross_error_fails_a_solver_or_an_estimator(name):
     assert_names(harmless(lambda: between(INEXACT[name](3.0)), data=one), "middle.1")
 
 
+class OpaqueTrace(Trace):
+    @staticmethod
+    def forward(ctx, x, factor):
+        x.detach().numpy()
+        return Trace.forward(ctx, x, factor)
+
+
+@pytest.mark.slow
+def test_an_estimator_whose_probes_cannot_be_drawn_afresh_is_neither_accused_nor_vouched_for():
+    report = first_report(Net(Apply(lambda x: OpaqueTrace.apply(x, 1.0) * torch.linspace(-0.1, 0.1, 32))))
+    assert report.verdict == "inconclusive" and "first.weight" in report.unresolved, str(report)
+
+
 class Tilted(torch.autograd.Function):
     """A trace, and a term of the weight whose mean over the probes is zero."""
 

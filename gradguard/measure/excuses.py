@@ -180,6 +180,8 @@ def _kind_of(
         return Kind.SOLVER, gap, min(explained, MOST_EXCUSED)
     if probe is not None and (averaged := probe.on_average(group)) is not None:
         bias, error = averaged
+        if not error and group.kernel is not None and group.kernel.opaque:  # a launch repeats its own probes
+            return Kind.UNDECIDED, gap, gap
         if bias <= MARGIN * error + min(explained, MOST_EXCUSED):
             return Kind.ESTIMATOR, gap, max(gap, MARGIN * error + min(explained, MOST_EXCUSED))
         if bias <= 2 * MARGIN * error:  # a dozen draws give only a rough error bar
