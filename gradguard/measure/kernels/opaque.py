@@ -11,9 +11,11 @@ from gradguard.measure.groups import Group
 from gradguard.measure.kernels import visits
 from gradguard.measure.kernels.staircases import flat_operands
 from gradguard.measure.kernels.visits import Asked, Results, Visit
+from gradguard.measure.solvers import draws_probes
 from gradguard.measure.sweeps import Excuse
 from gradguard.measurement import FINE, Excused, Gap, Kind, Link, Measurement, Probe
 from gradguard.tape.tape import Kernel
+from gradguard.tensors import is_coarse
 
 AT_A_TIME = 4
 """Kernels that are measured carefully in one pass. The first fault ends the search."""
@@ -46,7 +48,7 @@ def measure_alone(bench: Bench, first: Visit[list[Asked]]) -> Alone:
             bench, _unsettled(bench, results), lambda t: [t.launcher.places[i] for i in flat_operands(t)]
         ).run()
     results = _without(results, flat)
-    pending = _unsettled(bench, results)
+    pending = [kernel for kernel in _unsettled(bench, results) if not _is_fine_estimator(bench, kernel)]
     while bench.peers.any(bool(pending)):
         careful = visits.read(Visit(bench, pending[:AT_A_TIME], visits.CAREFULLY).run(), is_confirmed=True)
         results, pending = results | _without(careful, flat), pending[AT_A_TIME:]
@@ -57,6 +59,13 @@ def measure_alone(bench: Bench, first: Visit[list[Asked]]) -> Alone:
     alone.found = list(chain(*bench.peers.gather(alone.found)))
     alone.suspicions = list(chain(*bench.peers.gather(alone.suspicions)))
     return alone
+
+
+def _is_fine_estimator(bench: Bench, kernel: Kernel) -> bool:
+    """Hundreds of launches would only confirm a gap that it is meant to have. The later stages judge it."""
+    assert kernel.node is not None
+    is_fine = bench.leeway.solvers and bench.peers.size == 1 and not is_coarse(kernel.epsilon)
+    return is_fine and draws_probes(bench, bench.groups.of_node[kernel.node])
 
 
 def _without(results: Results, flat: dict[Kernel, list[int]]) -> Results:
