@@ -13,7 +13,7 @@ import transformers as hf
 from torch import nn
 
 from benchmarks.bfloat16 import products_in_float32
-from benchmarks.measure import counting_work, header, row
+from benchmarks.measure import counting_work, header, row, spread
 from benchmarks.models import DEVICE, Batch, Classifier, LanguageModel, plant
 from gradguard import LoopGuard, Report, is_checking
 from tests.helpers import Scale
@@ -23,7 +23,7 @@ TEXT = (
     "honey to the mainland and traded it for paraffin, rope and a year of newspapers, which he read in order, one a "
     "day. So he heard of the election twelve months late, and was the only man in the county to be surprised by it."
 )
-FAULT, EVERY = 1.05, 3
+FAULT, EVERY, LATER = 1.05, 3, 5
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def pretrained_cost() -> None:
         header(
             "Model",
             "Checked, unresolved",
-            "Smallest fault",
+            "Smallest fault, %",
             "First check",
             "Later check",
             "A 5% fault, named",
@@ -101,15 +101,17 @@ def pretrained_cost() -> None:
             model, batch = pretrained.build()
             model, batch = model.to(DEVICE).train(), tuple(part.to(DEVICE) for part in batch)
             with counting_work() as work:
-                (*passes, later), seconds = train(model, batch, 2 * EVERY)
+                passes, seconds = train(model, batch, (1 + LATER) * EVERY)
                 with model.get_submodule(pretrained.faulty).register_forward_hook(spoil_the_real_step):
                     (only_real,), _ = train(model, batch, 1)
                 del work[-1]
                 plant(model.get_submodule(pretrained.faulty), FAULT)
                 (failure,), (failing,) = train(model, batch, 1)
-            assert later and all(passes), (passes, later)
+            assert all(passes), passes
             assert [site.module for site in failure.culprits] == [pretrained.faulty], failure
             step = median(seconds[EVERY - 1 :: EVERY])
-            costs = (f"{checked / step - 1:.1f}" for checked in (seconds[0], seconds[EVERY], failing))
-            tensors = f"{len(later.checked)}, {len(later.unresolved)}"
-            row(name, tensors, f"{later.smallest_fault:.0%}", *costs, only_real.verdict, max(runs for runs, _ in work))
+            first, *later, failing = (checked / step - 1 for checked in (*seconds[::EVERY], failing))
+            costs = f"{first:.1f}", spread(later), f"{failing:.1f}"
+            tensors = f"{len(passes[-1].checked)}, {max(len(report.unresolved) for report in passes)}"
+            smallest = spread([100 * report.smallest_fault for report in passes], 0)
+            row(name, tensors, smallest, *costs, only_real.verdict, max(runs for runs, _ in work))

@@ -22,7 +22,8 @@ from gradguard.measure.hints import Hints
 from gradguard.measure.own_backward import own_backward
 from gradguard.measure.partners import partners_of
 from gradguard.measure.profile import Profile
-from gradguard.measure.stages import Record, run_stages
+from gradguard.measure.record import Record
+from gradguard.measure.stages import run_stages
 from gradguard.measurement import Obstacle, Sample
 from gradguard.parallel.shards import Shard, shards_in
 from gradguard.progress import log
@@ -187,7 +188,7 @@ def _has_other_draws(bench: Bench) -> bool:
 
 def _learn(hints: Hints, replay: Replay, judgement: Judgement) -> None:
     hints.checks += 1
-    hints.needs = replace(replay.needs, aliases=None)
+    hints.needs = replace(replay.needs, aliases=None, unbound=frozenset() if hints.is_audit else replay.needs.unbound)
     for name, ruling in judgement.rulings.items():
         rounding = [finding.gap.backprop for finding in ruling.grounds if finding.only_rounding]
         if ruling.status is not Status.UNEXERCISED:

@@ -70,6 +70,8 @@ MOST_EXCUSED = 0.3
 """No solver is excused for a larger gap, whatever error it has left."""
 UNDECIDED = 16
 """A gap of up to this many times what a solver's remaining error explains may still come from ill conditioning."""
+MOST_DRAWS = 48
+"""Fresh sets of probes that may settle whether an estimator is biased. They halve the first dozen's error bar."""
 SEARCH = 8
 """A kernel that takes this many branches may be a search. Bisection takes one for each bit, and bfloat16 has eight."""
 HUGE = 1e8

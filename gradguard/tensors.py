@@ -12,6 +12,7 @@ from gradguard import _torch
 
 _WITHOUT_FLOAT64 = {"mps", "xla"}
 _NESTING = (list, tuple, dict)
+_SCALARS = frozenset({int, float, bool, type(None)})
 _MOST_LOOSE = 1000
 """Items of one list or dict that are searched for a name. A longer one is a data store."""
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -52,6 +53,8 @@ def tensors_in(value: Any) -> list[Tensor]:
         return []
     found = []
     for item in value:
+        if type(item) in _SCALARS:  # asking whether something else is a tensor is slow
+            continue
         if isinstance(item, Tensor):
             found.append(item)
         elif isinstance(item, _NESTING):
@@ -78,7 +81,7 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
         return change(value)
     kind = type(value)
     if kind is tuple or kind is list:
-        return kind([map_tensors(change, item) for item in value])
+        return kind([item if type(item) in _SCALARS else map_tensors(change, item) for item in value])
     if kind is dict:
         return {key: map_tensors(change, item) for key, item in value.items()}
     if isinstance(value, tuple) and tensors_in(value):

@@ -115,6 +115,13 @@ class Trace(torch.autograd.Function):
         return grad * ctx.slope, None
 
 
+class OpaqueTrace(Trace):
+    @staticmethod
+    def forward(ctx, x, factor):
+        x.detach().numpy()
+        return Trace.forward(ctx, x, factor)
+
+
 class Attach(torch.autograd.Function):
     """Gives a value that was computed outside the graph its gradient."""
 
@@ -139,6 +146,9 @@ INEXACT = {
     "a solver outside the graph": lambda factor=1.0: Apply(lambda x: unconverged(x, factor)),
     "a solver": equilibrium,
     "an estimator": lambda factor=1.0: Apply(lambda x: Trace.apply(x, factor) * torch.linspace(-0.1, 0.1, 32)),
+    "an estimator that is opaque": lambda factor=1.0: Apply(
+        lambda x: OpaqueTrace.apply(x, factor) * torch.linspace(-0.1, 0.1, 32)
+    ),
 }
 
 
@@ -151,17 +161,38 @@ def test_only_a_gross_error_fails_a_solver_or_an_estimator(name):
     assert_names(harmless(lambda: between(INEXACT[name](3.0)), data=one), "middle.1")
 
 
-class OpaqueTrace(Trace):
-    @staticmethod
-    def forward(ctx, x, factor):
-        x.detach().numpy()
-        return Trace.forward(ctx, x, factor)
-
-
+@pytest.mark.parametrize("estimator", [Trace, OpaqueTrace])
+@pytest.mark.parametrize("factor", [2, -1])
 @pytest.mark.slow
-def test_an_estimator_whose_probes_cannot_be_drawn_afresh_is_neither_accused_nor_vouched_for():
-    report = first_report(Net(Apply(lambda x: OpaqueTrace.apply(x, 1.0) * torch.linspace(-0.1, 0.1, 32))))
-    assert report.verdict == "inconclusive" and "first.weight" in report.unresolved, str(report)
+def test_fresh_probes_show_an_estimators_bias(estimator, factor):
+    report = first_report(Net(Apply(lambda x: estimator.apply(x, factor) * torch.linspace(-0.1, 0.1, 32))))
+    assert report.verdict == "fail" and [site.module for site in report.culprits] == ["middle"], str(report)
+
+
+class RootAndFixedPoint(torch.autograd.Function):
+    """Its bisection has no slope while its decisions are held, and its iteration stops early."""
+
+    @staticmethod
+    def forward(ctx, x, y, factor):
+        low, point = torch.full_like(x, -4), y
+        for halvings in range(50):
+            middle = low + 4 / 2**halvings
+            low = torch.where(middle**3 + middle < x, middle, low)
+        for _ in range(8):
+            point = y + 0.7 * point.sin()
+        ctx.slopes = factor / (3 * low.square() + 1), 1 / (1 - 0.7 * point.cos())
+        return low + point
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.slopes[0], grad * ctx.slopes[1], None
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (3, "fail")])
+@pytest.mark.slow
+def test_an_excuse_for_one_input_does_not_keep_a_search_from_being_measured(factor, verdict):
+    report = first_report(Net(Apply(lambda x: RootAndFixedPoint.apply(x * 2, x * 1, factor))))
+    assert report.verdict == verdict, str(report)
 
 
 class Tilted(torch.autograd.Function):

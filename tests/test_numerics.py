@@ -68,6 +68,27 @@ def test_on_kinks_and_ties_a_right_gradient_passes_and_a_wrong_one_fails(name, d
     assert check_function(lambda x: KINKED[name](Scale.apply(x, 1.01)), x).verdict == "fail"
 
 
+@pytest.mark.parametrize("reduce", ["max", "min"])
+@pytest.mark.parametrize("segments", [{"lengths": torch.tensor([1, 0, 3])}, {"offsets": torch.tensor([0, 1, 1, 4])}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_winners_of_segments_are_held(reduce, segments, dtype):
+    def pooled(x, factor=1.0):
+        return torch.segment_reduce(Scale.apply(x, factor), reduce, initial=0.5, **segments) ** 3
+
+    x = (torch.randperm(24, generator=torch.Generator().manual_seed(1)).view(4, 6) - 12).to(dtype).requires_grad_()
+    assert check_function(pooled, x)
+    assert check_function(lambda x: pooled(x, 1.01), x).verdict == "fail"
+
+
+def test_a_result_in_a_compressed_layout_has_differences():
+    def sampled(a, b, factor=1.0):
+        return torch.sparse.sampled_addmm(torch.eye(4).to_sparse_csr(), Scale.apply(a, factor), b).to_dense()
+
+    a, b = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
+    assert check_function(sampled, a, b)
+    assert list(check_function(lambda a, b: sampled(a, b, 1.01), a, b).broken) == ["inputs[0]"]
+
+
 ACTIVATIONS = st.sampled_from(
     [torch.tanh, F.relu, F.gelu, F.dropout, lambda x: x.softmax(-1), lambda x: F.layer_norm(x, (5,))]
 )

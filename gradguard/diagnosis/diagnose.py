@@ -10,7 +10,7 @@ from gradguard.diagnosis.run_faults import blame_precision, blame_run
 from gradguard.diagnosis.symptoms import kind_of, symptom_of
 from gradguard.errors import Abort
 from gradguard.measure.findings import Finding
-from gradguard.measure.stages import Record
+from gradguard.measure.record import Record
 from gradguard.measurement import Kind, Link, Obstacle
 from gradguard.report import Cut, Site, Workings
 

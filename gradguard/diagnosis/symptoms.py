@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradguard.measure.entries import slope_at
 from gradguard.measure.findings import Finding
-from gradguard.measure.stages import Record
+from gradguard.measure.record import Record
 from gradguard.measurement import Gap, Link, Probe
 from gradguard.tensors import real_entries
 

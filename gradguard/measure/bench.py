@@ -78,6 +78,11 @@ class Bench:
         is_allowed = kernel is not None and self.allows(kernel.site, kernel.function, kernel.applied_at)
         return is_allowed or any(map(self.allows, group.sites))
 
+    @property
+    def admits_solvers(self) -> bool:
+        """And estimators. Their evidence takes passes that the ranks would not agree on."""
+        return self.leeway.solvers and self.peers.size == 1
+
     @cached_property
     def groups(self) -> Groups:
         return Groups(self.tape)

@@ -32,7 +32,7 @@ class RandomPart:
         self._across, self._down = choices.randrange(POOL), choices.randrange(POOL)
 
     def add_to(self, entries: Tensor, multiple: float) -> None:
-        rows, rest = divmod(len(entries), WIDTH)
+        rows, rest = divmod(entries.numel(), WIDTH)
         if rows:
             down, across = self._down_rows(rows, entries), self._noise.window(self._across, WIDTH, entries)
             entries[: rows * WIDTH].view(rows, WIDTH).addr_(down, across, alpha=multiple * self.step)
@@ -41,7 +41,7 @@ class RandomPart:
 
     def dot(self, entries: Tensor) -> Tensor:
         # No matrix products here: they may be rounded to TF32.
-        rows, rest = divmod(len(entries), WIDTH)
+        rows, rest = divmod(entries.numel(), WIDTH)
         total = torch.dot(entries[rows * WIDTH :], self._noise.window(self._across, rest, entries))
         if rows:
             across = self._noise.window(self._across, WIDTH, entries)

@@ -1,15 +1,14 @@
 """What one measurement says about one tensor."""
 
-from dataclasses import dataclass
 from math import inf, isfinite
+from typing import NamedTuple
 
 from gradguard.constants import AGREEMENT, DIRECTIONS, MARGIN, TOLERANCE
 from gradguard.measurement import Gap, Link, Measurement, Probe, Standard
 from gradguard.report import Site
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     link: Link
     probe: Probe
     is_confirmed: bool

@@ -46,11 +46,11 @@ def inspect(bench: Bench, reference: Reference, profile: Profile, names: Collect
     tried: set[Group] = set()
     # Behind a flat forward nothing moves, so each excuse may bring further nodes into view.
     while bench.peers.any(bool(fresh := [g for g in _to_try(bench, reference, reading, direction) if g not in tried])):
-        earned, told, studied = earn_excuses(bench, reference, profile, fresh)
-        tried.update(fresh, studied)
-        if not bench.peers.any(bool(earned) or earned is None):
+        earned, told, launched = earn_excuses(bench, reference, profile, fresh)
+        tried.update(set(fresh).difference(launched))
+        if not bench.peers.any(bool(earned or launched)):
             break
-        reference, excused = replace(reference, excuses={**reference.excuses, **(earned or {})}), [*excused, *told]
+        reference, excused = replace(reference, excuses={**reference.excuses, **earned}), [*excused, *told]
         reference, reading = _settle_cuts(bench, reference, direction, _balance(bench, reference, direction))
     with_exits, told = excuse_by_exits(bench, reference, _beyond(reading.imbalances, direction))
     if with_exits is not reference:

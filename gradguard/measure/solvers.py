@@ -15,7 +15,7 @@ from gradguard.replay.replay import ReplayError
 from gradguard.tape.evaluate import Evaluation, Pass
 from gradguard.tape.rules.linear import LINEAR
 from gradguard.tape.schedule import Tap
-from gradguard.tape.tape import Call, Launch, Phase, View
+from gradguard.tape.tape import Call, Kernel, Launch, Phase, View
 from gradguard.tensors import EPSILON, real_entries, to_floats
 
 FEWEST_ROUNDS, MOST_LINES = 4, 32
@@ -31,6 +31,11 @@ class Iteration:
     """The gap that the error which it has left could cause."""
     steps_on: bool = False
     """Both its forward and its backward advance a state in small steps, as integrators do. Their error is not known."""
+
+
+def may_search(kernel: Kernel | None) -> bool:
+    """For a root, or for the size of its own steps."""
+    return kernel is not None and kernel.branches >= SEARCH and not kernel.opaque
 
 
 def iterations_of(bench: Bench, groups: list[Group]) -> dict[Group, Iteration]:

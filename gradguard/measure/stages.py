@@ -1,56 +1,29 @@
-"""The order of a check. Each stage runs at most once, and only the search for an error bar tries another dtype."""
+"""The order of a check."""
 
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
-import torch
-
-from gradguard.constants import AGREEMENT, AUDIT_EVERY, MARGIN, STEP_RATIO, TARGET
+from gradguard.constants import AUDIT_EVERY, MARGIN, TARGET
 from gradguard.errors import Abort
 from gradguard.measure.bench import Bench
 from gradguard.measure.comparison import Comparison
 from gradguard.measure.compiled import through_compiled_code
-from gradguard.measure.confirm import against, each_apart, true_gradients, with_error_bars
-from gradguard.measure.cuts import Cuts, measure_cuts, unseen_exit
+from gradguard.measure.cuts import measure_cuts, unseen_exit
 from gradguard.measure.entries import every_entry
 from gradguard.measure.excuses import standing_excuses
-from gradguard.measure.exits import Effect
-from gradguard.measure.findings import differs, findings_of, is_settled
+from gradguard.measure.findings import is_settled
 from gradguard.measure.hooks import across_hooks
 from gradguard.measure.kernels.opaque import Alone, first_visit, measure_alone
-from gradguard.measure.nodes import Inspection, inspect
 from gradguard.measure.profile import Profile
+from gradguard.measure.record import Record
+from gradguard.measure.rule import check_the_rule, inspect_and_confirm
 from gradguard.measure.screen import screen
-from gradguard.measure.sweeps import Reference, sweep
-from gradguard.measurement import ALL_WRONG, Found, Gap, Link, Measurement, Probe, Sample
+from gradguard.measure.small_gradients import look_closer, slopes_without_gradient
+from gradguard.measure.sweeps import Reference
+from gradguard.measurement import ALL_WRONG, Gap, Link, Measurement, Probe
 from gradguard.replay.plan import Plan
-from gradguard.step.capture import Gradients
 from gradguard.tape.record import record
 from gradguard.tape.tape import Phase
-
-
-@dataclass
-class Record:
-    """What the stages have found so far. It counts even if the rest never arrives."""
-
-    bench: Bench
-    sample: Sample
-    found: list[Found] = field(default_factory=list)
-    reference: Reference | None = None
-    inspections: list[Inspection] = field(default_factory=list)
-    comparison: Comparison | None = None
-    sides: dict[Link, tuple[Gradients, Gradients]] = field(default_factory=dict)
-    """Of each comparison of all entries."""
-    cuts: Cuts = field(default_factory=Cuts)
-    unseen_exit: Effect | None = None
-    is_far_off: bool = False
-    """The real gradient has missed its screen by far more than rounding would."""
-    is_partial: bool = False
-    """Not every tensor behind a fault was measured."""
-
-    @property
-    def has_fault(self) -> bool:
-        return any(isinstance(item, Measurement) and item.is_confirmed and differs(item) for item in self.found)
 
 
 def run_stages(state: Record, starving: Collection[str], *, exhaustive: bool) -> None:
@@ -84,7 +57,7 @@ def _known_as_rounding(bench: Bench, names: list[str]) -> list[str]:
 def _screen_the_real_gradient(state: Record, profile: Profile, names: list[str]) -> bool:
     """In float32 or float64 one forward pass is enough, unless it misses."""
     reference, found = screen(state.bench, Reference(None), profile, names, {})
-    if is_enough := all(map(is_settled, found)) and not _slopes_without_gradient(profile, found):
+    if is_enough := all(map(is_settled, found)) and not slopes_without_gradient(profile, found):
         state.reference, state.found = reference, [*state.found, *found]
         idle = {name: Gap(norm, norm, 0.0, error=norm) for name in profile.idle for norm in [profile.norm[name]]}
         state.found.append(Measurement(Link.RUN, idle, Probe.EXACT, is_confirmed=False))
@@ -107,10 +80,10 @@ def _check_the_chain(state: Record, names: list[str]) -> Profile:
         state.reference = Reference(bench.wide, excuses=standing_excuses(bench) | alone.excuses)
         if state.is_far_off and not (comparison.apart or state.reference.excuses):  # the rule would miss as well
             state.reference = replace(state.reference, held=bench.exempt_cuts.union(bench.reported_cuts))
-            _inspect_and_confirm(state, profile, names, norms, alone)
+            inspect_and_confirm(state, profile, names, norms, alone)
         else:
-            _check_the_rule(state, profile, names, norms, alone)
-        _look_closer(state, profile, norms, alone)
+            check_the_rule(state, profile, names, norms, alone)
+        look_closer(state, profile, norms, alone)
     bench.hints.needs_backward = bench.is_coarse or bench.peers.any(bool(state.reference and state.reference.excuses))
     if state.has_fault:
         bystanders = {name: gap for name, gap in comparison.gaps.items() if name not in comparison.apart}
@@ -129,56 +102,6 @@ def _check_the_chain(state: Record, names: list[str]) -> Profile:
         state.found += comparison.with_rounding(norms)
         state.sides[Link.RUN] = comparison.real, comparison.wide
     return profile
-
-
-def _check_the_rule(state: Record, profile: Profile, names: list[str], norms: dict[str, float], alone: Alone) -> None:
-    assert state.reference is not None
-    state.reference, found = screen(state.bench, state.reference, profile, names, norms)
-    state.found += found
-    if not all(map(is_settled, found)):
-        _inspect_and_confirm(state, profile, names, norms, alone)
-
-
-def _look_closer(state: Record, profile: Profile, norms: dict[str, float], alone: Alone) -> None:
-    """At the gradients that have turned out much smaller than the step was chosen for, and yet not zero."""
-    bench, comparison, before = state.bench, state.comparison, (len(state.found), state.reference)
-    assert comparison is not None
-    if not state.has_fault and (slopes := _slopes_without_gradient(profile, state.found)):
-        _check_the_rule(state, profile.looking_for(slopes), list(slopes), {}, alone)
-        if not state.has_fault:  # they were rounding, so the first look stands
-            state.found, state.reference = state.found[: before[0]], before[1]
-    small = {n: norm for n, norm in norms.items() if MARGIN * norm < profile.yardstick(n) and profile.norm[n]}
-    unknown = [name for name in small if bench.hints.is_audit or name not in bench.hints.only_rounding]
-    if unknown and bench.is_small and bench.wide != bench.widest and state.reference and not state.has_fault:
-        widest, comparison.dtype_of_norms = replace(state.reference, dtype=bench.widest), bench.widest
-        small = dict(sweep(bench, widest, profile.direction(profile.scaling(small))).norms)
-        norms.update(small)
-    zero = [name for name, norm in small.items() if comparison.may_be_zero(name, norm)]
-    if (late := _blurred(state.found, set(zero) - profile.idle)) and not state.has_fault:
-        _check_the_rule(state, profile.expecting(idle=[*profile.idle, *late]), late, {}, alone)
-    small = {name: norm for name, norm in small.items() if name not in zero}
-    if comparison.dtype_of_norms != bench.widest:  # in float32 a tiny one may be rounding too
-        small = {name: norm for name, norm in small.items() if name not in profile.idle}
-    if small and not state.has_fault:
-        first_look, reference = list(state.found), state.reference
-        _check_the_rule(state, profile.expecting({**profile.norm, **small}), list(small), norms, alone)
-        state.reference = reference
-        if not state.has_fault and len(_blurred(state.found, small)) == len(small):
-            state.found = first_look
-
-
-def _blurred(found: Iterable[Found], names: Collection[str]) -> list[str]:
-    """Those whose rule agrees, within an error bar that is too wide."""
-    rules = (each for each in found if isinstance(each, Measurement) and each.link is Link.RULE) if names else ()
-    latest = {name: finding for each in rules for name, finding in findings_of(each).items() if name in names}
-    return [name for name, finding in latest.items() if finding.agrees and not finding.is_settled]
-
-
-def _slopes_without_gradient(profile: Profile, found: Iterable[Found]) -> dict[str, float]:
-    """Differences keep their own digits, so where the loss ignores a tensor, its slope is exactly zero."""
-    screens = [each for each in found if isinstance(each, Measurement) and each.probe is Probe.RANDOM]
-    gaps = {name: gap for each in screens for name, gap in each.gaps.items() if not profile.norm[name]}
-    return {name: gap.size for name, gap in gaps.items() if 0 < gap.size < AGREEMENT * MARGIN * gap.unit}
 
 
 def _altered_by_design(bench: Bench) -> Iterator[str]:
@@ -215,74 +138,6 @@ def _has_hidden_work(bench: Bench, comparison: Comparison) -> bool:
     ]
     is_explained = bench.peers.any(bool(bench.facts.reentrant)) or not comparison.repeats_forward
     return bool(far) and not is_explained and bool(comparison.strays(far))
-
-
-def _inspect_and_confirm(
-    state: Record, profile: Profile, names: list[str], norms: dict[str, float], alone: Alone
-) -> None:
-    for band in profile.bands(names):
-        inspection, joint = _best_attempt(state, profile, band, norms)
-        state.inspections.append(inspection)
-        state.reference = (
-            replace(inspection.reference, stride=1.0, is_careful=False)
-            if not differs(joint) or not state.has_fault
-            else state.reference
-        )
-        state.found += [*inspection.excused, joint]
-        if not is_settled(joint):
-            state.found += [m for m in alone.suspicions if not differs(joint) and not set(band).isdisjoint(m.gaps)]
-        if any(finding.is_suspect for finding in findings_of(joint).values()):
-            _confirm(state, inspection, profile, joint, norms)
-        if state.has_fault and not state.bench.is_small:
-            state.is_partial = True
-            return
-
-
-def _best_attempt(
-    state: Record, profile: Profile, band: list[str], norms: dict[str, float]
-) -> tuple[Inspection, Measurement]:
-    bench, reference, attempts = state.bench, state.reference, list[tuple[Inspection, Measurement]]()
-    assert reference is not None
-    variants: list[dict[str, object]] = [] if bench.is_small or bench.wide == bench.widest else [{"dtype": bench.wide}]
-    variants += [{"dtype": bench.widest}]
-    if bench.has_opaque_kernels or bench.widest != torch.float64:
-        variants += [{"dtype": bench.widest, "stride": stride} for stride in (STEP_RATIO**2, 1 / STEP_RATIO)]
-    # A held clamp may pass on a value that the next operator cannot take.
-    variants += [{"dtype": bench.widest, "free_branches": True}]
-    excused = []
-    for variant in variants:
-        inspection = inspect(bench, replace(reference, is_careful=True, **variant), profile, band)  # type: ignore[arg-type]
-        excused += inspection.excused
-        inspection = replace(inspection, excused=list(excused))
-        reference = replace(inspection.reference, stride=1.0, free_branches=False)
-        attempts.append((inspection, joint := with_error_bars(bench, inspection, profile, band, norms)))
-        is_certain = inspection.reference.dtype == bench.widest or bench.peers.any(inspection.has_users_code)
-        if is_settled(joint) or (differs(joint) and is_certain):
-            return attempts[-1]
-    return min(attempts, key=lambda attempt: _width(attempt[1]))
-
-
-def _width(joint: Measurement) -> float:
-    gap = next(iter(joint.gaps.values()))
-    return width if (width := gap.error + gap.size) == width else float("inf")
-
-
-def _confirm(
-    state: Record, inspection: Inspection, profile: Profile, joint: Measurement, norms: dict[str, float]
-) -> None:
-    bench = state.bench
-    is_builtin = not bench.peers.any(inspection.has_users_code)
-    if is_builtin and not bench.is_coarse and not bench.repeats(inspection.reading.loss, bench.tape.loss_value):
-        raise Abort("the loss has a different value in float64, as when a sigmoid saturates before a logarithm.")
-    truth = true_gradients(bench, inspection)
-    if truth is not None and (exact := against(truth, bench, inspection, profile)) is not None:
-        state.found.append(exact)
-        earlier = state.sides.get(Link.RULE, ({}, {}))
-        tested = {name: inspection.reading.gradients.get(name) for name in exact.gaps}
-        state.sides[Link.RULE] = {**earlier[0], **tested}, {**earlier[1], **truth}
-    else:
-        for measurement in each_apart(bench, inspection, profile, joint, norms):
-            state.found.append(measurement)
 
 
 def _is_audit_due(bench: Bench) -> bool:

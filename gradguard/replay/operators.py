@@ -60,7 +60,7 @@ class OperatorMode(_torch.DispatchMode):
         context = self._context
         for target in traits.targets(args, kwargs) if traits.written else ():
             context.journal.before_write(target, traits.name, args)
-        for statistic in traits.statistics_in(args) if traits.statistics else ():
+        for statistic in traits.statistics_in(args):
             context.journal.before_write(statistic)
         if traits.foreign:  # its schema may keep quiet about a write
             context.expose(t for t in tensors_in((args, kwargs)) if not isinstance(t, torch.nn.Parameter))

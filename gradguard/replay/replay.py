@@ -62,10 +62,12 @@ class Needs:
     keeps_graph: bool = False
     installs: bool = False
     aliases: list[Binding] | None = field(default=None, repr=False)
+    unbound: frozenset[str] = frozenset()
+    """Names under which a search of all modules has found no extension."""
 
     def with_those_of(self, earlier: "Needs", peers: Peers) -> "Needs":
         flags = peers.sum([earlier.keeps_graph, earlier.installs or self.installs])
-        return Needs(*map(bool, flags))  # type: ignore[arg-type]
+        return Needs(bool(flags[0]), bool(flags[1]), unbound=earlier.unbound)
 
 
 class Replay:
@@ -109,9 +111,10 @@ class Replay:
                     raise
                 needs.keeps_graph = True  # perhaps the step calls autograd itself
             return self.watch(plan, observer)
-        facts = outcome.facts
-        if needs.aliases is None and self.peers.any(facts.missed_kernel or bool(facts.names_near_extensions)):
-            needs.aliases = bindings_in(self.step.start.reach.objects.values(), facts.names_near_extensions)
+        facts, names = outcome.facts, frozenset(outcome.facts.names_near_extensions)
+        if needs.aliases is None and self.peers.any(facts.missed_kernel or not names <= needs.unbound):
+            needs.aliases = bindings_in(self.step.start.reach.objects.values(), names)
+            needs.unbound = frozenset() if needs.aliases else names
             if self.peers.any(facts.missed_kernel or bool(needs.aliases)):
                 return self.watch(plan, observer)
         return outcome, watcher

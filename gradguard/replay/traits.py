@@ -38,11 +38,14 @@ class Traits:
     is_pointwise: bool = False
 
     def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        if self.written == ((0, "self"),) and args and type(args[0]) is Tensor:
+            return [args[0]]
         return tensors_in([args[i] if i < len(args) else kwargs.get(key) for i, key in self.written])
 
     def statistics_in(self, args: tuple[Any, ...]) -> list[Tensor]:
-        is_evaluating = self.name.endswith("_batch_norm") and args[5:6] == (False,)
-        return [] if is_evaluating else tensors_in([args[i] for i in self.statistics if i < len(args)])
+        if not self.statistics or (self.name.endswith("_batch_norm") and args[5:6] == (False,)):
+            return []
+        return tensors_in([args[i] for i in self.statistics if i < len(args)])
 
 
 @cache

@@ -63,7 +63,7 @@ class CallRecorder:
         return view, block
 
     def add(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], run: Run) -> Any:
-        statistics = traits.statistics_in(args) if traits.statistics else []
+        statistics = traits.statistics_in(args)
         targets = [*traits.targets(args, kwargs), *statistics] if traits.written or statistics else []
         if (targets or self._has_written_buffers) and self._only_uses_a_buffer(traits, targets, (args, kwargs)):
             for target in targets:

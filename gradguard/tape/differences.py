@@ -184,7 +184,7 @@ def _two_sided(moved: Moved, step: Step) -> Results:
         if view is None or view.dtype not in EPSILON or more is None:
             found.append(None)
         elif more.layout is not torch.strided or more.is_nested:
-            found.append((more - less) / (2 * step.short))
+            found.append((more + less * -1) * (0.5 / step.short))  # compressed layouts neither subtract nor divide
         else:
             found.append(_quotient(more, less, step))
     return found

@@ -15,7 +15,6 @@ from gradguard.replay.shards import GatherShards
 from gradguard.replay.shelter import Shelter
 from gradguard.report import Site
 from gradguard.step.generators import GlobalGenerators
-from gradguard.step.peers import Peers
 from gradguard.tape.differences import Moved, Step, differences_in
 from gradguard.tape.launcher import KernelFacts, Launcher
 from gradguard.tape.launches import launch_differences, run_launch
@@ -26,6 +25,7 @@ from gradguard.tape.rounding import PRODUCTS, Imitation, format_of
 from gradguard.tape.rules.wide import SELECTIONS
 from gradguard.tape.schedule import Instruction, Tap
 from gradguard.tape.tape import Call, Kernel, Launch, Phase, Tape, View, map_views
+from gradguard.tape.weight_shifts import WeightShifts
 from gradguard.tensors import EPSILON, map_tensors, widening
 
 _NO_STEP = Step(0.0)
@@ -62,16 +62,18 @@ class Pass:
 def evaluate(replay: Replay, tape: Tape, program: Sequence[Instruction], terms: Pass, facts: KernelFacts) -> None:
     def work() -> None:
         with replay.shelter() as shelter, torch.enable_grad():
-            Evaluation(tape, terms, replay.peers, shelter, facts).run(program)
+            Evaluation(tape, terms, replay, shelter, facts).run(program)
 
     replay.together(work)
 
 
 class Evaluation:
-    def __init__(self, tape: Tape, terms: Pass, peers: Peers, shelter: Shelter, facts: KernelFacts) -> None:
-        self._tape, self._terms, self._peers, self._shelter, self._facts = tape, terms, peers, shelter, facts
+    def __init__(self, tape: Tape, terms: Pass, replay: Replay, shelter: Shelter, facts: KernelFacts) -> None:
+        self._tape, self._terms, self._peers, self._shelter, self._facts = tape, terms, replay.peers, shelter, facts
+        self._next_seed, self._fresh_draws = replay.next_seed, dict[Kernel, GlobalGenerators]()
         self._values, self._differences = Memory({**tape.inputs, **terms.inputs}), Memory({})
         self._wider, self._headroom = widening(terms.dtype), Headroom()
+        self._shifts = WeightShifts(tape, terms.shift, self._wider)
 
     def run(self, program: Sequence[Instruction]) -> None:
         values, differences = self._values.slots, self._differences.slots
@@ -101,24 +103,20 @@ class Evaluation:
             return None
         if slot in self._differences.slots:
             return self._differences.read(view, self._wider.get(view.dtype, view.dtype))
-        if (weight := self._shifted_weight(slot)) is None:
-            return None
-        return weight.read(view)
+        return self._shifts.read(view) if slot in self._tape.weights else None
 
     def launcher(self, kernel: Kernel) -> Launcher:
-        return Launcher(kernel, [self.value(view) for view in kernel.operands], self._shelter, self._facts)
+        return self._launcher_on(kernel, [self.value(view) for view in kernel.operands])
+
+    def _launcher_on(self, kernel: Kernel, tensors: Sequence[Tensor]) -> Launcher:
+        """Within one pass, all launches of a kernel draw the same."""
+        if self._terms.redraws and kernel not in self._fresh_draws:
+            self._fresh_draws[kernel] = GlobalGenerators.seeded(kernel.generators.devices, self._next_seed())
+        draws = self._fresh_draws.get(kernel, kernel.generators)
+        return Launcher(kernel, tensors[: len(kernel.operands)], draws, self._shelter, self._facts)
 
     def after_launches(self) -> None:
         self._shelter.undo()
-
-    def _shifted_weight(self, slot: int) -> Memory | None:
-        """Its difference is made anew for each use, so that no copy of the whole model exists."""
-        (name, view), shift = self._tape.weights.get(slot, ("", None)), self._terms.shift
-        if view is None or view.layout is None or shift is None or not shift.moves(name):
-            return None
-        block = torch.zeros(view.layout.size, dtype=self._wider.get(view.dtype, view.dtype), device=view.device)
-        shift.apply(name, (memory := Memory({slot: block})).read(view))
-        return memory
 
     def _call(self, call: Call, last_values: Collection[int], last_differences: Collection[int] | None) -> None:
         terms = self._terms
@@ -179,9 +177,7 @@ class Evaluation:
     def _results(self, call: Call, arguments: Arguments, *, is_wide: bool) -> Results:
         memo, imitation = self._memo(call), self._terms.imitation if is_wide else None
         if type(call.op) is Launch:
-            launcher = Launcher(
-                call.op.kernel, arguments[0][: len(call.op.kernel.operands)], self._shelter, self._facts
-            )
+            launcher = self._launcher_on(call.op.kernel, arguments[0])
             results = run_launch(call, launcher.finest() if is_wide else launcher, arguments[0])
             self._shelter.undo()
             return results
@@ -239,9 +235,7 @@ class Evaluation:
             if call.traits.written:
                 return [*[None] * (len(call.results) - len(kept)), *kept]
         if type(call.op) is Launch:
-            launcher = Launcher(
-                call.op.kernel, arguments[0][: len(call.op.kernel.operands)], self._shelter, self._facts
-            )
+            launcher = self._launcher_on(call.op.kernel, arguments[0])
             return launch_differences(call, launcher.finest(), arguments[0], known, terms.step.stride)
         if call.rule is not None and call.rule.is_constant:
             return []
@@ -264,8 +258,8 @@ class Evaluation:
             dtype = self._wider.get(view.dtype, view.dtype)
             difference = found[position] if position < len(found) else None
             if view.previous is not None and not view.is_whole and view.slot not in made:
-                if (weight := self._shifted_weight(view.previous)) is not None:
-                    memory.slots[view.previous] = weight.block(view.previous)
+                if (block := self._shifts.fresh(view.previous)) is not None:
+                    memory.slots[view.previous] = block
                 if difference is None and view.previous in memory.slots and view.layout is not None:
                     difference = torch.zeros(view.layout.shape, dtype=dtype, device=view.device)
             if difference is not None:

@@ -15,6 +15,7 @@ from gradguard.constants import KERNEL_STEP, SAME_OUTPUTS
 from gradguard.errors import is_out_of_memory
 from gradguard.parallel.main_grad import main_grad_of, sent_through
 from gradguard.replay.shelter import Shelter
+from gradguard.step.generators import GlobalGenerators
 from gradguard.step.reach import ATOMS
 from gradguard.tape.inner_rounding import rounding_inside
 from gradguard.tape.tape import Kernel, View
@@ -34,8 +35,10 @@ class KernelFacts:
 class Launcher:
     """Its operands are the kernel's tensors that depend on the parameters. The others stay as they are."""
 
-    def __init__(self, kernel: Kernel, tensors: Sequence[Tensor], shelter: Shelter, facts: KernelFacts) -> None:
-        self.kernel, self._shelter, self._facts = kernel, shelter, facts
+    def __init__(
+        self, kernel: Kernel, tensors: Sequence[Tensor], draws: GlobalGenerators, shelter: Shelter, facts: KernelFacts
+    ) -> None:
+        self.kernel, self._draws, self._shelter, self._facts = kernel, draws, shelter, facts
         self.places = [i for i, moves in enumerate(kernel.moving) if moves and kernel.originals[i] is None]
         self.wanted = [kernel.wanted[place] for place in self.places]
         self.operands = [tensors[place] for place in self.places]
@@ -142,7 +145,7 @@ class Launcher:
         each, (leaves, structure) = iter(tensors), kernel.arguments
         args, kwargs = _torch.unflatten([next(each) if type(leaf) is View else leaf for leaf in leaves], structure)
         self._shelter.undo()
-        kernel.generators.restore()
+        self._draws.restore()
         dtype, device = self._autocast, tensors[0].device.type if tensors else "cpu"
         copies = [tensor for tensor, original in zip(tensors, kernel.originals, strict=True) if tensor is not original]
         with (

@@ -39,9 +39,6 @@ class Memory:
         tensor: Tensor = block if layout is None else _through(block, layout, view.dtype)  # type: ignore[arg-type, assignment]
         return tensor if dtype is None or tensor.dtype == dtype else _cast(tensor, dtype)
 
-    def block(self, slot: int) -> Tensor:
-        return self._inputs[slot]
-
     def may_overwrite(self, view: View, dtype: torch.dtype) -> bool:
         return isinstance(block := self.slots.get(view.slot), Tensor) and block.dtype == dtype
 
@@ -57,7 +54,7 @@ class Memory:
             block = self._block_for(view, tensor, reuses=reuses) if is_first else self.slots[view.slot]
             assert isinstance(block, Tensor)
             target, source = _through(block, layout, view.dtype), tensor
-            for dim, stride in enumerate(layout.stride):
+            for dim, stride in enumerate(layout.stride) if 0 in layout.stride else ():
                 if stride == 0 and layout.shape[dim] > 1:
                     target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
             if target.data_ptr() != source.data_ptr() or target.stride() != source.stride():
@@ -71,6 +68,8 @@ class Memory:
             return like.new_zeros(size)
         earlier = self.slots.get(view.previous, self._inputs.get(view.previous))
         assert isinstance(earlier, Tensor)
+        if reuses and view.previous in self.slots and earlier.dtype == like.dtype and earlier.numel() == size:
+            return earlier
         flat = _flat(earlier, view.dtype)
         if len(flat) < size:  # it has been resized
             flat = torch.cat([flat, flat.new_zeros(size - len(flat))])
@@ -95,8 +94,9 @@ def _through(block: Tensor, layout: Layout, like: torch.dtype) -> Tensor:
 def _is_laid_out(tensor: Tensor, layout: Layout) -> bool:
     if tensor.storage_offset() or tensor.is_conj() or tensor.is_neg() or layout.is_conj or layout.is_neg:
         return False
-    strides = zip(layout.shape, tensor.stride(), layout.stride, strict=True)
-    return tensor.stride() == layout.stride or all(size == 1 or ours == theirs for size, ours, theirs in strides)
+    return (strides := tensor.stride()) == layout.stride or all(
+        size == 1 or ours == theirs for size, ours, theirs in zip(layout.shape, strides, layout.stride, strict=True)
+    )
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

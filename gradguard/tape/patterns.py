@@ -37,7 +37,7 @@ class Noise:
         if key not in self._copies:
             self._copies[key] = self._pool.to(*key)
         pool = self._copies[key]
-        if offset + length > len(pool):
+        if offset + length > POOL + WIDTH:
             pool = pool.repeat((offset + length) // len(pool) + 1)
         return pool[offset : offset + length]
 

@@ -64,7 +64,7 @@ def measure_alone(bench: Bench, first: Visit[list[Asked]]) -> Alone:
 def _is_fine_estimator(bench: Bench, kernel: Kernel) -> bool:
     """Hundreds of launches would only confirm a gap that it is meant to have. The later stages judge it."""
     assert kernel.node is not None
-    is_fine = bench.leeway.solvers and bench.peers.size == 1 and not is_coarse(kernel.epsilon)
+    is_fine = bench.admits_solvers and not is_coarse(kernel.epsilon)
     return is_fine and draws_probes(bench, bench.groups.of_node[kernel.node])
 
 

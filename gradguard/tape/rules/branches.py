@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradguard.tape.rules import segments
 from gradguard.tensors import map_tensors
 
 SHARES_TIES = torch.__version__ >= "2.14"
@@ -215,7 +216,11 @@ BRANCHES: dict[str, Rule] = {
     **dict.fromkeys(("topk", "kthvalue"), _selection(2)),
     **dict.fromkeys(("max_pool2d_with_indices", "adaptive_max_pool2d", "fractional_max_pool2d"), _pooling(2)),
     **dict.fromkeys(("max_pool3d_with_indices", "adaptive_max_pool3d", "fractional_max_pool3d"), _pooling(3)),
+    "segment_reduce": Rule(segments.winners, segments.mean_of_winners, from_result=True),
     # Backward kernels that decide the branch again from a saved tensor.
+    "_segment_reduce_backward": Rule(
+        lambda grad, *args, **kwargs: segments.winners(*args, **kwargs), segments.backward_to_winners
+    ),
     "threshold_backward": Rule(lambda grad, x, level: x > level, lambda on, grad, *rest: torch.where(on, grad, 0)),
     "leaky_relu_backward": Rule(
         lambda grad, x, *rest: x > 0, lambda on, grad, x, slope, is_result: torch.where(on, grad, grad * slope)
