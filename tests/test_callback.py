@@ -292,8 +292,8 @@ def test_a_healthy_run_says_two_lines(caplog):
     with caplog.at_level(logging.INFO, "gradguard"):
         fit(Net(), GradGuard(), data=batches(5))
     first, last = (record.getMessage() for record in caplog.records if record.name == "gradguard")
-    assert all(part in first for part in ("pass", "distance", "4 tensors", "0.2%", "It took", "batch 3"))
-    assert all(part in last for part in ("2 pass, 0 fail, 0 inconclusive", "100%", "0 cuts", "overhead"))
+    assert all(part in first for part in ("pass", "distance", "4 tensors", "0.2%", "It took", "in 3 batches"))
+    assert all(part in last for part in ("2 pass, 0 fail, 0 inconclusive", "100%", "0 cuts", "s, mostly for the early"))
 
 
 def test_fast_dev_run_is_a_preflight():

@@ -358,6 +358,13 @@ def test_torchscript_and_function_transforms():
     sound_and_caught(lambda factor: Net(nn.Sequential(Fault(factor), Apply(slope))), module="middle.0")
 
 
+def test_a_fruitless_search_for_extensions_is_repeated_only_in_an_audit(monkeypatch):
+    searches, script = [], torch.jit.trace(lambda x: x.sin() * x, torch.ones(1))
+    monkeypatch.setattr("gradguard.replay.replay.bindings_in", lambda *args: searches.append(args[1]) or [])
+    fit(Net(Apply(lambda x: script(x).tanh())), guard := GradGuard(every_n_steps=1), data=batches(17))
+    assert all(guard.reports) and len(searches) == 2
+
+
 NOISE = np.random.default_rng(0)
 
 

@@ -71,6 +71,13 @@ def unpooling(wrong: bool) -> Example:
     return lambda x: F.max_unpool1d(x, places, 2, 1), torch.randn(1, 1, 3)
 
 
+def tied_segment(wrong: bool) -> Example:
+    def negated_maximum(x: Tensor) -> Tensor:
+        return -torch.segment_reduce(x, "max", lengths=torch.full((16,), 2))
+
+    return negated_maximum, torch.ones(32) if wrong else torch.randn(32)
+
+
 EXAMPLES = {
     residual_flow: "normflows",
     log_normal_cdf: "gpytorch",
@@ -78,6 +85,7 @@ EXAMPLES = {
     fully_masked_attention: "torch",
     compiled_ceil_pooling: "torch",
     unpooling: "torch",
+    tied_segment: "torch",
 }
 
 

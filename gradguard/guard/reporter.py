@@ -187,11 +187,12 @@ class Reporter:
             if self._told.first_time(doing):
                 say(f"{doing} failed ({type(error).__name__}: {error})", logging.WARNING)
 
-    def introduce(self, report: Report, seconds: float, next_batch: int) -> None:
+    def introduce(self, report: Report, seconds: float, batches_ahead: int) -> None:
         if self._speaks and report.verdict == "pass" and not self._introduced:
             self._introduced = True
             part = ", on a part of the batch" if _part_of_the_batch(report) else ""
-            say(f"{summary(report)}{part}. It took {seconds:.2g} s; the next check is at batch {next_batch}.")
+            ahead = count(batches_ahead, "batch", "es")
+            say(f"{summary(report)}{part}. It took {seconds:.2g} s; the next check is in {ahead}.")
 
     def record_is_due(self) -> bool:
         return self._speaks and self._board.is_due()
@@ -217,7 +218,7 @@ class Reporter:
             with self._sparing_the_run("writing to TensorBoard"):
                 self._board.flush()
 
-    def conclude(self, uncovered: list[str], eligible: int, overhead: float | None, *, early: bool) -> None:
+    def conclude(self, uncovered: list[str], eligible: int) -> None:
         tally, told, coverage = self._this_fit, self._told, (eligible - len(uncovered)) / max(eligible, 1)
         self._recorder.record.coverage = coverage
         self._end_record("finished")
@@ -227,8 +228,7 @@ class Reporter:
             discarded = f"; {count(told.discarded, 'non-finite gradient')} discarded" if told.discarded else ""
             parts = f"; {count(self._parts, 'pass', 'es')} on a part of the batch only" if self._parts else ""
             excused = f"; {count(len(self._excused), 'inexact gradient')} excused" if self._excused else ""
-            spread = ", with early checks that a longer run spreads out" if early else ""
-            cost = "" if overhead is None else f"; overhead {overhead:.1%}{spread}"
+            cost = self._cost()
             problems = f"{count(len(self._problems), 'open problem')} ({', '.join(self._problems)}); "
             say(
                 f"{problems * bool(self._problems)}"
@@ -244,6 +244,15 @@ class Reporter:
         elif len(idle := self._unexercised.intersection(uncovered)) > eligible / 2 and told.first_time("mostly idle"):
             advice = _IDLE.format(self._host.four_batches)
             self.warn(f"{len(idle)} of {eligible} tensors had no gradient in any check, and so are unchecked. {advice}")
+
+    def _cost(self) -> str:
+        """In a short run the early checks are a large share, which says nothing of a long one."""
+        schedule = self._schedule
+        if self._host.unsupported or not schedule.training_seconds:
+            return ""
+        if schedule.is_in_debt:
+            return f"; overhead {schedule.check_seconds + schedule.watch_seconds:.1f} s, mostly for the early checks"
+        return f"; overhead {schedule.overhead:.1%}"
 
 
 def _obstacle_of(report: Report) -> str:

@@ -242,7 +242,7 @@ class Run:
         agenda.batch_ends()
         if (last := self._last) is not None:
             self._last = None
-            reporter.introduce(last, agenda.seconds, self._schedule.next_batch)
+            reporter.introduce(last, agenda.seconds, max(1, self._schedule.next_batch - agenda.batch))
         reporter.remark_on_dormant(agenda.first_gradients.layers_without_gradient())
         if agenda.starvation.is_overdue(agenda.batch):
             self._decide_on_starvation()
@@ -275,10 +275,8 @@ class Run:
             self._watch.catch_up()
             self._clock.catch_up()
             self._selection.look_around()
-            wanted, schedule = self._selection.wanted(), self._schedule
-            uncovered = [name for name in wanted if name not in self._coverage.covered]
-            overhead = schedule.overhead if schedule.training_seconds and not self._host.unsupported else None
-            self._reporter.conclude(uncovered, len(wanted), overhead, early=schedule.is_in_debt)
+            wanted = self._selection.wanted()
+            self._reporter.conclude([name for name in wanted if name not in self._coverage.covered], len(wanted))
 
     def drop_batch(self) -> None:
         """It has been left unfinished, and what follows is not this run's."""

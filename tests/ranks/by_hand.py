@@ -168,6 +168,30 @@ def exact_collectives_and_shards_that_are_left_out_of_the_average():
     is_a_problem(Exact(divisor=1), "altered")
 
 
+class Owner(Layout):
+    """Each rank has its own rows. The backward sends all of the head's gradient to the first rank."""
+
+    def __init__(self, factor=1.0):
+        super().__init__(1)
+        head, border = self.model.head, Border(backward=lambda grad: added(grad) * factor * (RANK == 0))
+        self.model.head.border = border
+        head.forward = lambda x: nn.functional.linear(x, border(head.weight), head.bias)
+
+    def own_part(self, x):
+        return mine(x, 0)
+
+    def reduce(self):
+        for parameter in self.model.parameters():
+            parameter.grad = added(parameter.grad) / 2
+
+
+@scenario
+def a_gradient_that_is_right_only_in_its_sum_over_replicas():
+    is_left_alone(Owner)
+    run = train(Owner(1.02), updates=1)
+    assert run.accused == run.spoilt == {"head.weight"}, run
+
+
 class Sequences(Layout):
     def __init__(self, forgotten=(), twice=(), in_hooks=False):
         super().__init__(1)
