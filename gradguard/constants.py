@@ -70,8 +70,10 @@ MOST_EXCUSED = 0.3
 """No solver is excused for a larger gap, whatever error it has left."""
 UNDECIDED = 16
 """A gap of up to this many times what a solver's remaining error explains may still come from ill conditioning."""
-MOST_DRAWS = 48
-"""Fresh sets of probes that may settle whether an estimator is biased. They halve the first dozen's error bar."""
+MOST_BIAS = 0.75
+"""An estimator is excused only once its draws rule out a larger bias. So a factor of two is never within it."""
+MOST_DRAWS = 96
+"""Fresh sets of probes. With this many, one probe whose square has a spread of 1.4 is bounded by ``MOST_BIAS``."""
 SEARCH = 8
 """A kernel that takes this many branches may be a search. Bisection takes one for each bit, and bfloat16 has eight."""
 HUGE = 1e8

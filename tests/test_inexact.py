@@ -64,6 +64,9 @@ NO_STAIRCASES = {
     "a clamp without its mask": lambda: through(lambda x: x.clamp(-0.5, 0.5)),
     "a clamp that is saturated everywhere": lambda: through(lambda x: x.clamp(-1e-4, 1e-4)),
     "a rectifier that is off everywhere": lambda: through(lambda x: (x - 2).relu()),
+    "a rectifier with few active entries": lambda: through(lambda x: (x - 1.2).relu()),
+    "a dead zone": lambda: through(lambda x: x * (x.abs() > 1.2)),
+    "a pole along the way": lambda: through(lambda x: -1 / (x.abs() + 0.3).mean(1, keepdim=True).expand_as(x) ** 9),
     "a steep curve": lambda: through(lambda x: (1e3 * x).tanh()),
     "a cast to 16 bits": lambda: through(lambda x: x.bfloat16().to(x.dtype), 2.0),
     "a small slope on a large offset": lambda: through(lambda x: 1 + 1e-3 * x),
@@ -74,6 +77,31 @@ NO_STAIRCASES = {
 @pytest.mark.parametrize("name", NO_STAIRCASES)
 def test_what_only_looks_flat_still_fails(name):
     assert_names(harmless(lambda: Net(NO_STAIRCASES[name]()), data=one))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_sparse_rectifier_is_no_staircase_in_a_small_batch(seed):
+    x = torch.randn(12, 16, generator=torch.Generator().manual_seed(seed)) * 0.6 - 1
+    layer = nn.Sequential(nn.LayerNorm(16), Apply(lambda h: h * 0.6 - 1), through(torch.relu))
+    assert check_model(layer, lambda: layer(x).sum(1).cos().sum() + layer[0](x).sin().sum()).verdict == "fail"
+
+
+@pytest.mark.parametrize("make", [torch.Generator, np.random.default_rng])
+@pytest.mark.slow
+def test_a_kernel_that_draws_from_a_generator_of_the_models_own_is_launched_with_the_same_draws(make):
+    def build(factor=1.0):
+        def stochastic_rounding(x):
+            values = 4 * x.detach().numpy()
+            is_torch = make is torch.Generator
+            noise = torch.rand(x.shape, generator=layer.source).numpy() if is_torch else layer.source.random(x.shape)
+            return torch.from_numpy(np.floor(values + noise) / 4).to(x.dtype)
+
+        layer = through(stochastic_rounding, factor)
+        layer.source = torch.Generator().manual_seed(0) if make is torch.Generator else make(0)
+        return Net(layer)
+
+    assert_passes(harmless(build))
+    assert_names(harmless(lambda: build(-1.0), data=one), "middle")
 
 
 def test_only_a_check_of_the_one_rule_fails_a_surrogate():
@@ -167,6 +195,29 @@ def test_only_a_gross_error_fails_a_solver_or_an_estimator(name):
 def test_fresh_probes_show_an_estimators_bias(estimator, factor):
     report = first_report(Net(Apply(lambda x: estimator.apply(x, factor) * torch.linspace(-0.1, 0.1, 32))))
     assert report.verdict == "fail" and [site.module for site in report.culprits] == ["middle"], str(report)
+
+
+class LogDeterminant(torch.autograd.Function):
+    """Its gradient comes from only a few probes."""
+
+    @staticmethod
+    def forward(ctx, matrix, factor):
+        probes = torch.randn(len(matrix), 3, dtype=matrix.dtype)
+        ctx.slope = factor * torch.linalg.solve(matrix, probes) @ probes.T / 3
+        return matrix.logdet()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.slope, None
+
+
+@pytest.mark.parametrize("factor", [1, 2, 4])
+@pytest.mark.slow
+def test_a_noisy_estimator_is_drawn_until_a_factor_of_two_would_show(factor):
+    layer = Apply(lambda x: LogDeterminant.apply(x[:, :6].T @ x[:, :6] + torch.eye(6), factor).expand_as(x) / 8)
+    report = first_report(Net(layer))
+    assert (report.verdict == "pass") if factor == 1 else (report.verdict != "pass"), str(report)
+    assert factor < 4 or report.verdict == "fail"
 
 
 class RootAndFixedPoint(torch.autograd.Function):

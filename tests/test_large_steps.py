@@ -90,6 +90,27 @@ def test_few_wide_activations_and_weights_exist_at_a_time(most_alive):
     assert 0 < most_alive[32 * 128] <= 2
 
 
+def test_the_users_own_nodes_are_inspected_first_and_hide_no_other(monkeypatch):
+    def overwritten(x):
+        out = x.tanh()
+        out.data.mul_(1.1)
+        return out
+
+    def train(*layers):
+        kept.clear()
+        return harmless(lambda: Net(nn.Sequential(*(Branch() for _ in range(4)), *layers)), data=lambda: batches(1))
+
+    kept, call = [], Evaluation._call
+    monkeypatch.setattr(schedule, "NEGLIGIBLE", 1 << 30)
+    monkeypatch.setattr(
+        Evaluation, "_call", lambda self, *args: (call(self, *args), kept.append(len(self._differences.slots)))
+    )
+    assert_names(train(Fault(1.02)), "middle.4", None)
+    assert max(kept) <= 4
+    assert_names(train(Fault(1.0), Apply(overwritten)), "middle.5", None)
+    assert max(kept) > 12
+
+
 def test_a_module_that_is_handed_a_cache():
     class Cache:
         def __init__(self):

@@ -42,7 +42,7 @@ def earn_excuses(
     bench: Bench, reference: Reference, profile: Profile, suspects: list[Group]
 ) -> tuple[Earned, list[Excused], list[Group]]:
     """Also what to tell of them, and the groups whose kernels are launched from now on."""
-    groups = [g for g in suspects if (g.kernel and g.kernel.is_users) or (g.edge and g.sites)]
+    groups = [group for group in suspects if group.is_users]
     earned, told = _by_launches(bench, groups)
     rest = [group for group in groups if group not in earned or earned[group].operands is not None]
     if bench.admits_solvers:

@@ -23,6 +23,11 @@ class Group:
     by_design: bool = False
     communicates: bool = False
 
+    @property
+    def is_users(self) -> bool:
+        """A custom kernel or a hook."""
+        return bool((self.kernel and self.kernel.is_users) or (self.edge and self.sites))
+
 
 class Groups:
     def __init__(self, tape: Tape) -> None:

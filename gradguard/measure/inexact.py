@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradguard.allow import entry_for
-from gradguard.constants import AGREEMENT, MARGIN, MOST_EXCUSED, UNDECIDED
+from gradguard.constants import AGREEMENT, MARGIN, MOST_BIAS, MOST_EXCUSED, UNDECIDED
 from gradguard.measure.bench import Bench
 from gradguard.measure.groups import Group
 from gradguard.measure.kernels.staircases import lack_of_additivity
@@ -50,9 +50,11 @@ def inexact_excuses(
         measured = OperandGaps(bench, reference, profile, slots)
         for group, gap in measured.gaps().items():
             if gap > AGREEMENT:
-                accounts[group][slots[group]] = _account_for(gap, evidence[group], measured, group)
+                accounts[group][slots[group]] = _account_for(
+                    gap, evidence[group], measured, group, has_estimate=_has_estimate(accounts[group])
+                )
     for group, each in accounts.items():
-        has_estimate = any(account.kind is Kind.ESTIMATOR for account in each.values())
+        has_estimate = _has_estimate(each)
         excused = {slot: a for slot, a in each.items() if a.kind and (has_estimate or not a.needs_an_estimate)}
         # A search with a gap left over is launched instead, and measured again.
         if excused and (len(excused) == len(each) or not may_search(group.kernel)):
@@ -64,6 +66,10 @@ def inexact_excuses(
             site, function = (group.kernel.site, group.kernel.function) if group.kernel else (group.sites[0], None)
             names = tuple(bench.in_order(bench.groups.behind([group])))
             yield group, excuse, Excused(site, kind, names, entry_for(site, function), size, bound)
+
+
+def _has_estimate(accounts: dict[int, Account]) -> bool:
+    return any(account.kind is Kind.ESTIMATOR for account in accounts.values())
 
 
 def _evidence_for(bench: Bench, line: list[Group]) -> Iterator[tuple[Group, Evidence]]:
@@ -79,26 +85,26 @@ def _evidence_for(bench: Bench, line: list[Group]) -> Iterator[tuple[Group, Evid
             yield group, evidence
 
 
-def _account_for(gap: float, evidence: Evidence, measured: OperandGaps, group: Group) -> Account:
+def _account_for(gap: float, evidence: Evidence, measured: OperandGaps, group: Group, *, has_estimate: bool) -> Account:
     iteration = evidence.iteration
     explained = iteration.explains if iteration else 0.0
     allowed, left = min(explained, MOST_EXCUSED), gap
     if gap <= allowed:
         return Account(Kind.SOLVER, gap, allowed)
-    if evidence.draws_probes and (averaged := measured.on_average(group)) is not None:
-        left, error = averaged
-        if left <= MARGIN * error + allowed:
-            return Account(Kind.ESTIMATOR, gap, max(gap, MARGIN * error + allowed))
-        if left <= 2 * MARGIN * error:  # a few draws give only a rough error bar
-            has_more = measured.draw_more()
-            return _account_for(gap, evidence, measured, group) if has_more else Account(Kind.UNDECIDED, left, left)
+    if evidence.draws_probes:
+        for average in measured.averages(group):
+            if not (average.is_noise or average.is_beyond(MARGIN, allowed)) and average.bound <= MOST_BIAS:
+                return Account(Kind.ESTIMATOR, gap, max(gap, average.bound))
+            if average.is_beyond(MARGIN**2, allowed) or (average.is_noise and has_estimate):
+                break
+        if not average.is_beyond(1.5 * MARGIN, allowed):  # skewed draws give only a rough error bar
+            # Noise alone is also what a wrong backward that draws afresh gives.
+            return Account(Kind.UNDECIDED, gap, gap, needs_an_estimate=average.is_noise)
+        left = max(average.along.size, average.across.size)
     may_be_its_error = iteration is not None and (iteration.steps_on or left <= UNDECIDED * explained)
     if left <= explained or (left <= MOST_EXCUSED and may_be_its_error):
         return Account(Kind.UNDECIDED, left, left)
     # A solver's own error has a slope too, which a long step leaves behind. A fault stays.
     if evidence.may_solve_outside and MARGIN * measured.gaps_over_long_steps[group] < gap:
         return Account(Kind.UNDECIDED, gap, gap)
-    # Noise alone is also what a wrong backward that draws afresh gives.
-    if evidence.draws_probes and measured.is_all_noise(group):
-        return Account(Kind.UNDECIDED, gap, gap, needs_an_estimate=True)
     return Account(None, left, left)

@@ -6,7 +6,7 @@ from itertools import chain, combinations
 
 import torch
 
-from gradguard.constants import AGREEMENT, MARGIN
+from gradguard.constants import AGREEMENT, FLOAT32_NOISE, MARGIN
 from gradguard.measure.bench import Bench
 from gradguard.measure.directions import Direction
 from gradguard.measure.excuses import earn_excuses
@@ -14,6 +14,7 @@ from gradguard.measure.groups import Group
 from gradguard.measure.made_up import excuse_by_exits
 from gradguard.measure.profile import Profile
 from gradguard.measure.sweeps import Reading, Reference, sweep
+from gradguard.measure.ties import on_ties
 from gradguard.measurement import Excused
 
 MOST_LINES, MOST_PARTNERS = 8, 4
@@ -39,14 +40,15 @@ class Inspection:
         return any(group.kernel or (group.edge is not None and group.sites) for group in self.suspects)
 
 
-def inspect(bench: Bench, reference: Reference, profile: Profile, names: Collection[str]) -> Inspection:
-    direction, excused = profile.direction(profile.scaling(names)), list[Excused]()
+def inspect(bench: Bench, reference: Reference, profile: Profile, direction: Direction) -> Inspection:
+    names, excused = list(direction.parts), list[Excused]()
     reading = _balance(bench, reference, direction)
     reference, reading = _settle_cuts(bench, reference, direction, reading)
     tried: set[Group] = set()
     # Behind a flat forward nothing moves, so each excuse may bring further nodes into view.
     while bench.peers.any(bool(fresh := [g for g in _to_try(bench, reference, reading, direction) if g not in tried])):
         earned, told, launched = earn_excuses(bench, reference, profile, fresh)
+        earned |= on_ties(bench, reference, direction, reading, fresh)
         tried.update(set(fresh).difference(launched))
         if not bench.peers.any(bool(earned or launched)):
             break
@@ -72,11 +74,20 @@ def inspect(bench: Bench, reference: Reference, profile: Profile, names: Collect
 
 
 def _balance(bench: Bench, reference: Reference, direction: Direction) -> Reading:
+    """A large step keeps a difference for each node that is tested, so the user's own go first."""
+    own = [group for group in bench.groups.all if group.is_users]
+    if own and not bench.is_small and bench.peers.size == 1:
+        reading = sweep(bench, reference, direction, own)
+        noise = MARGIN * FLOAT32_NOISE if reference.dtype == torch.float32 else AGREEMENT
+        if abs(reading.misfit - sum(reading.imbalances.values())) <= noise * direction.change:
+            return reading
     return sweep(bench, reference, direction, bench.groups.all, keeps_gradients=bench.is_small)
 
 
 def _with_outside(bench: Bench, reading: Reading) -> dict[Group, float]:
     rest = reading.misfit - bench.peers.total(sum(reading.imbalances.values()))
+    if len(reading.imbalances) < len(bench.groups.all):  # these account for the misfit
+        return dict(reading.imbalances)
     return {**reading.imbalances, bench.groups.outside: rest * bench.profile.convention.is_plain_sum}
 
 

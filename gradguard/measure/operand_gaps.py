@@ -1,14 +1,16 @@
 """How far a node's backward is from the derivative for one of its operands: as recorded, and over fresh draws."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from statistics import mean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from gradguard.constants import KERNEL_STEP, LONGEST_STEP, MARGIN, MOST_DRAWS, MOST_EXCUSED, ROUNDING_SAMPLES
 from gradguard.measure.bench import Bench
+from gradguard.measure.comparison import backward_steps
 from gradguard.measure.directions import Direction
 from gradguard.measure.groups import Group
 from gradguard.measure.profile import Profile
@@ -16,8 +18,31 @@ from gradguard.measure.sweeps import Excuse, Reference, sweep
 from gradguard.measurement import Kind
 from gradguard.tape.evaluate import Evaluation, Pass
 from gradguard.tape.schedule import Tap
-from gradguard.tape.tape import Phase, View
+from gradguard.tape.tape import Flow, Phase, Step, View
 from gradguard.tensors import EPSILON, rms
+
+Readings = dict[Group, tuple[float, float]]
+"""For each group its imbalance, and what its backward predicts."""
+
+
+class Bias(NamedTuple):
+    size: float
+    error: float
+
+
+class Average(NamedTuple):
+    along: Bias
+    across: Bias
+    is_noise: bool
+    """The gradient itself averages out."""
+
+    def is_beyond(self, error_bars: float, allowed: float) -> bool:
+        return not all(bias.size <= error_bars * bias.error + allowed for bias in (self.along, self.across))
+
+    @property
+    def bound(self) -> float:
+        """The largest bias in size that the draws leave possible."""
+        return self.along.size + MARGIN * self.along.error
 
 
 def operands_of(bench: Bench, group: Group) -> list[int]:
@@ -33,6 +58,7 @@ class OperandGaps:
 
     def __init__(self, bench: Bench, reference: Reference, profile: Profile, slots: dict[Group, int]) -> None:
         self._bench, self._slots = bench, slots
+        self._redrawn: list[tuple[Readings, Readings]] = []
         others = {
             g: Excuse(Kind.MEASURED, frozenset(operands_of(bench, g)) - {slot}) for g, slot in slots.items() if g.kernel
         }
@@ -42,8 +68,7 @@ class OperandGaps:
         scalings = [profile.scaling(names, aligned=aligned) for aligned in (True, False, False, False)]
         self._directions = [profile.direction(scaling, signed=False) for scaling in scalings]
 
-    def _read(self, direction: Direction, reference: Reference, **how: Any) -> dict[Group, tuple[float, float]]:
-        """For each group its imbalance, and what its backward predicts."""
+    def _read(self, direction: Direction, reference: Reference, **how: Any) -> Readings:
         reading = sweep(self._bench, reference, direction, self._slots, **how)
         is_total = reference.held is not self._reference.held
         return {
@@ -84,38 +109,54 @@ class OperandGaps:
         self._bench.run([*self._bench.tape.calls(Phase.FORWARD), *taps], Pass(self._reference.dtype))
         return found
 
-    def on_average(self, group: Group) -> tuple[float, float] | None:
-        """The bias over fresh draws, and its standard error. None if the gradient itself averages out."""
-        predicted = [draw[0][group][1] for draw in self._redrawn]
-        is_clear = abs(mean(predicted)) > MARGIN * stdev(predicted) / len(predicted) ** 0.5
-        return self._bias(group) if is_clear else None
-
-    def draw_more(self) -> bool:
-        """Doubles the draws, which narrows the error bars. False if there are enough of them."""
-        count = len(self._redrawn)
-        self._redrawn.extend(self._draws(count) if count < MOST_DRAWS else ())
-        return count < MOST_DRAWS
-
-    def is_all_noise(self, group: Group) -> bool:
-        """The gradient averages out, and so does its gap."""
-        bias, error = self._bias(group)
-        is_drawn = stdev(draw[0][group][1] for draw in self._redrawn) > 0
-        return is_drawn and self.on_average(group) is None and bias <= 2 * MARGIN * error
-
     @cached_property
-    def _redrawn(self) -> list[list[dict[Group, tuple[float, float]]]]:
-        return self._draws(ROUNDING_SAMPLES)
+    def _pushes(self) -> dict[int, Callable[[], tuple[View, Tensor]]]:
+        """Each operand moves along its own gradient too. On the way to the weights, all but the noise may cancel."""
+        bench, aligned, found = self._bench, self._directions[0], dict[int, tuple[View, Tensor]]()
 
-    def _draws(self, count: int) -> list[list[dict[Group, tuple[float, float]]]]:
-        read = partial(self._read, reference=self._reference, redraws=self._outputs)
-        return [[read(direction) for direction in self._directions[:2]] for _ in range(count)]
+        def take(flow: Flow, view: View, evaluation: Evaluation) -> None:
+            gradient = evaluation.value(flow.gradient)
+            length = (aligned.change * len(aligned.parts) / gradient.norm().square()).nan_to_num(0, 0, 0)
+            found[view.slot] = view, gradient * length
 
-    def _bias(self, group: Group) -> tuple[float, float]:
-        biases = []
-        for readings in ([draw[way][group] for draw in self._redrawn] for way in range(2)):
-            unit, misfits = rms(prediction for _, prediction in readings) or 1.0, [misfit for misfit, _ in readings]
-            biases.append((abs(mean(misfits)) / unit, stdev(misfits) / unit / len(misfits) ** 0.5))
-        return max(biases, key=lambda bias: bias[0] - MARGIN * bias[1])
+        def tap(step: Step) -> Tap | None:
+            if type(step) is not Flow or step.sender not in bench.groups.of_node or step.edge not in bench.tape.edges:
+                return None
+            view, given = bench.tape.edges[step.edge], step.gradient.layout
+            is_operand = self._slots.get(bench.groups.of_node[step.sender]) == view.slot
+            fits = view.layout is not None and given is not None and view.layout.shape == given.shape
+            return Tap(partial(take, step, view), [step.gradient]) if is_operand and fits else None
+
+        bench.run(backward_steps(bench, tap), Pass(self._reference.dtype), is_frugal=True)
+        return {slot: partial(_copied, *push) for slot, push in found.items()}
+
+    def averages(self, group: Group) -> Iterator[Average]:
+        """Over more and more fresh draws."""
+        count = ROUNDING_SAMPLES
+        while count <= MOST_DRAWS:
+            read = partial(self._read, reference=self._reference, redraws=self._outputs)
+            for _ in range(len(self._redrawn), count):
+                self._redrawn.append((read(self._directions[0], pushes=self._pushes), read(self._directions[1])))
+            yield _average(*([draw[way][group] for draw in self._redrawn[:count]] for way in range(2)))
+            count *= 2
+
+
+def _copied(view: View, difference: Tensor) -> tuple[View, Tensor]:
+    return view, difference.clone()
+
+
+def _average(along: list[tuple[float, float]], across: list[tuple[float, float]]) -> Average:
+    def bias(readings: list[tuple[float, float]], unit: float) -> Bias:
+        misfits = [misfit / (unit or 1.0) for misfit, _ in readings]
+        return Bias(abs(mean(misfits)), stdev(misfits) / len(misfits) ** 0.5)
+
+    predictions = [predicted for _, predicted in along]
+    predicted, true, spread = abs(mean(predictions)), abs(mean(map(sum, along))), stdev(predictions)
+    return Average(
+        bias(along, min(predicted, true) or predicted),  # as a share of a large prediction, any bias is below one
+        bias(across, rms(predicted for _, predicted in across)),
+        is_noise=predicted <= MARGIN * spread / len(along) ** 0.5,
+    )
 
 
 def _share(readings: list[tuple[float, float]]) -> float:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from gradguard.measure.bench import Bench
 from gradguard.measure.comparison import Comparison
 from gradguard.measure.cuts import Cuts
+from gradguard.measure.directions import Direction
 from gradguard.measure.exits import Effect
 from gradguard.measure.findings import differs
 from gradguard.measure.nodes import Inspection
@@ -27,6 +28,8 @@ class Record:
     """Of each comparison of all entries."""
     cuts: Cuts = field(default_factory=Cuts)
     unseen_exit: Effect | None = None
+    missed: Direction | None = None
+    """Along which the latest screen was furthest off."""
     is_far_off: bool = False
     """The real gradient has missed its screen by far more than rounding would."""
     is_partial: bool = False

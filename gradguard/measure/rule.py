@@ -1,16 +1,18 @@
 """Stages 1 to 3 for the tape's own backward. Only the search for an error bar tries another dtype."""
 
 from dataclasses import replace
+from math import isclose
 
 import torch
 
 from gradguard.constants import STEP_RATIO
 from gradguard.errors import Abort
 from gradguard.measure.confirm import against, each_apart, true_gradients, with_error_bars
+from gradguard.measure.directions import Direction
 from gradguard.measure.findings import differs, findings_of, is_settled
 from gradguard.measure.kernels.opaque import Alone
 from gradguard.measure.nodes import Inspection, inspect
-from gradguard.measure.profile import Profile
+from gradguard.measure.profile import Profile, Scaling
 from gradguard.measure.record import Record
 from gradguard.measure.screen import screen
 from gradguard.measurement import Link, Measurement
@@ -18,7 +20,7 @@ from gradguard.measurement import Link, Measurement
 
 def check_the_rule(state: Record, profile: Profile, names: list[str], norms: dict[str, float], alone: Alone) -> None:
     assert state.reference is not None
-    state.reference, found = screen(state.bench, state.reference, profile, names, norms)
+    state.reference, found, state.missed = screen(state.bench, state.reference, profile, names, norms)
     state.found += found
     if not all(map(is_settled, found)):
         inspect_and_confirm(state, profile, names, norms, alone)
@@ -58,7 +60,8 @@ def _best_attempt(
     variants += [{"dtype": bench.widest, "free_branches": True}]
     excused = []
     for variant in variants:
-        inspection = inspect(bench, replace(reference, is_careful=True, **variant), profile, band)  # type: ignore[arg-type]
+        careful = replace(reference, is_careful=True, **variant)  # type: ignore[arg-type]
+        inspection = inspect(bench, careful, profile, _direction_for(state, profile.scaling(band), profile))
         excused += inspection.excused
         inspection = replace(inspection, excused=list(excused))
         reference = replace(inspection.reference, stride=1.0, free_branches=False)
@@ -67,6 +70,15 @@ def _best_attempt(
         if is_settled(joint) or (differs(joint) and is_certain):
             return attempts[-1]
     return min(attempts, key=lambda attempt: _width(attempt[1]))
+
+
+def _direction_for(state: Record, scaling: Scaling, profile: Profile) -> Direction:
+    """The one that has missed. A fresh one might happen to lie across the fault, and clear it."""
+    missed, steps = state.missed, scaling.steps
+    if missed is None or list(missed.parts) != list(steps):
+        return profile.direction(scaling)
+    is_alike = all(isclose(abs(part.step), steps[name], rel_tol=0.1) for name, part in missed.parts.items())
+    return missed if is_alike else profile.direction(scaling)
 
 
 def _width(joint: Measurement) -> float:

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,24 +47,30 @@ def cut_choices(bench: Bench) -> list[frozenset[Site]]:
     return list(dict.fromkeys((known, bench.exempt_cuts.union(bench.reported_cuts), bench.exempt_cuts)))
 
 
+class Screened(NamedTuple):
+    reference: Reference
+    found: list[Measurement]
+    """Unless all agree, only the measurement that does not."""
+    missed: Direction | None = None
+    """The direction along which that was furthest off."""
+
+
 def screen(
     bench: Bench, reference: Reference, profile: Profile, names: Collection[str], norms: dict[str, float]
-) -> tuple[Reference, list[Measurement]]:
-    """In the step's own dtypes the real gradient is tested, and else the tape's, whose norms go into ``norms``.
-
-    Unless all agree, the last measurement is the one that does not.
-    """
-    found: list[Measurement] = []
+) -> Screened:
+    """In the step's own dtypes the real gradient is tested, and else the tape's, whose norms go into ``norms``."""
+    bands: list[tuple[Measurement, Direction]] = []
     for held in cut_choices(bench):
-        found = list(_bands(bench, choice := replace(reference, held=held), profile, names, norms))
-        if all(map(is_settled, found)):
-            return choice, found
-    return replace(reference, held=bench.exempt_cuts.union(bench.reported_cuts)), found[-1:]
+        bands = list(_bands(bench, choice := replace(reference, held=held), profile, names, norms))
+        if all(is_settled(found) for found, _ in bands):
+            return Screened(choice, [found for found, _ in bands])
+    found, direction = bands[-1]
+    return Screened(replace(reference, held=bench.exempt_cuts.union(bench.reported_cuts)), [found], direction)
 
 
 def _bands(
     bench: Bench, reference: Reference, profile: Profile, names: Collection[str], norms: dict[str, float]
-) -> Iterator[Measurement]:
+) -> Iterator[tuple[Measurement, Direction]]:
     def of_the_real_gradient(direction: Direction) -> tuple[float, float]:
         reading = sweep(bench, reference, direction, backward=False)
         misfit = reading.slope - bench.peers.total(direction.dot(profile.gradients))
@@ -84,9 +93,18 @@ def _bands(
     for band in profile.bands(names):
         is_idle = _has_no_gradient(profile, reference, band)
         is_unused = is_idle and not bench.in_order(bench.dataflow.behind(filter(None, [bench.tape.loss])), band)
-        yield (found := pooled(link, profile, profile.scaling(band), (lambda _: (0.0, 0.0)) if is_unused else misfit))
+        tried: list[tuple[float, Direction]] = []
+        noted = partial(_noted, (lambda _: (0.0, 0.0)) if is_unused else misfit, tried)
+        found = pooled(link, profile, profile.scaling(band), noted)
+        yield found, max(tried, key=itemgetter(0))[1]
         if not is_settled(found):
             return
+
+
+def _noted(misfit: Misfit, tried: list[tuple[float, Direction]], direction: Direction) -> tuple[float, float]:
+    size, error = misfit(direction)
+    tried.append((abs(size), direction))
+    return size, error
 
 
 def _has_no_gradient(profile: Profile, reference: Reference, names: Collection[str]) -> bool:

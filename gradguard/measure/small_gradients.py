@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from gradguard.constants import AGREEMENT, MARGIN
+from gradguard.constants import MARGIN
 from gradguard.measure.findings import findings_of
 from gradguard.measure.kernels.opaque import Alone
 from gradguard.measure.profile import Profile
@@ -52,4 +52,4 @@ def slopes_without_gradient(profile: Profile, found: Iterable[Found]) -> dict[st
     """Differences keep their own digits, so where the loss ignores a tensor, its slope is exactly zero."""
     screens = [each for each in found if isinstance(each, Measurement) and each.probe is Probe.RANDOM]
     gaps = {name: gap for each in screens for name, gap in each.gaps.items() if not profile.norm[name]}
-    return {name: gap.size for name, gap in gaps.items() if 0 < gap.size < AGREEMENT * MARGIN * gap.unit}
+    return {name: gap.size for name, gap in gaps.items() if gap.size > 0}

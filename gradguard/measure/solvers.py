@@ -44,9 +44,9 @@ def iterations_of(bench: Bench, groups: list[Group]) -> dict[Group, Iteration]:
         changes = _changes(bench, [run for each in runs.values() for run in each])
     except ReplayError:  # the operators of an opaque kernel may not be enough to repeat it
         return {}
-    found = {}
+    found, epsilon = {}, min(bench.epsilon, EPSILON[torch.float32])
     for group, each in runs.items():
-        explains = max((_explained(run, changes[id(run)], bench.epsilon) for run in each), default=0.0)
+        explains = max((_explained(run, changes[id(run)], epsilon) for run in each), default=0.0)
         stepping = {run[0].phase for run in each if _steps_on(changes[id(run)])}
         if explains or len(stepping) > 1:
             found[group] = Iteration(explains, steps_on=len(stepping) > 1)
@@ -124,7 +124,9 @@ def _changes(bench: Bench, runs: list[list[Call]]) -> dict[int, list[tuple[float
         id(call): Tap(partial(take, id(run), view), [view]) for run in runs for call in run if (view := _result(call))
     }
     if runs:
-        bench.run((step for call in bench.tape.calls() for step in (call, taps.get(id(call))) if step), Pass())
+        # In 16 bits an iterate stalls. Gaps are measured in the wider dtype, where it is still moving.
+        terms = Pass(bench.wide if bench.is_coarse else None)
+        bench.run((step for call in bench.tape.calls() for step in (call, taps.get(id(call))) if step), terms)
     return {key: list(zip(*[iter(to_floats(each))] * 2, strict=True)) for key, each in figures.items()}
 
 
@@ -132,7 +134,7 @@ def _explained(run: list[Call], rounds: list[tuple[float, float]], epsilon: floa
     """Zero unless the iterate settles, and stops short of full precision."""
     size, changes = max(size for _, size in rounds), [change for change, _ in rounds]
     last, largest, own = changes[-1], max(changes), min(epsilon, EPSILON[_result(run[0]).dtype])  # type: ignore[union-attr]
-    if not min(DRIFT * own, 2 * epsilon if own > EPSILON[torch.float32] else 1) * size < last <= SETTLED * largest:
+    if not DRIFT * own * size < last <= SETTLED * largest:
         return 0.0
     ratio = (last / largest) ** (1 / (len(changes) - 1 - changes.index(largest)))
     # The derivative of an iterate lags behind the iterate itself, by about the number of rounds.
@@ -156,12 +158,14 @@ def draws_probes(bench: Bench, group: Group) -> bool:
             noise.update(call.made)
         elif call.kernel is kernel and type(call.op) is not Launch:
             probes += [(call, view) for view in floats if view.slot in noise and view.entries > 2 * outputs]
-    signs: list[Tensor] = []
+    signs, sizes = list[Tensor](), list[int]()
 
     def take(view: View, evaluation: Evaluation) -> None:
         signs.append((evaluation.value(view) < 0).float().mean())
+        sizes.append(view.entries)
 
     taps = {id(call): Tap(partial(take, view), [view]) for call, view in probes[:MOST_LINES]}
     if taps:
         bench.run((step for call in bench.tape.calls() for step in (taps.get(id(call)), call) if step), Pass())
-    return any(0.25 < share < 0.75 for share in to_floats(signs))
+    shares = zip(to_floats(signs), sizes, strict=True)
+    return any(abs(share - 0.5) < min(0.25 + size**-0.5, 0.5) for share, size in shares)

@@ -56,7 +56,7 @@ def _known_as_rounding(bench: Bench, names: list[str]) -> list[str]:
 
 def _screen_the_real_gradient(state: Record, profile: Profile, names: list[str]) -> bool:
     """In float32 or float64 one forward pass is enough, unless it misses."""
-    reference, found = screen(state.bench, Reference(None), profile, names, {})
+    reference, found, state.missed = screen(state.bench, Reference(None), profile, names, {})
     if is_enough := all(map(is_settled, found)) and not slopes_without_gradient(profile, found):
         state.reference, state.found = reference, [*state.found, *found]
         idle = {name: Gap(norm, norm, 0.0, error=norm) for name in profile.idle for norm in [profile.norm[name]]}

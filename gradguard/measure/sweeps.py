@@ -47,6 +47,7 @@ class Reference:
     """Scales the long steps of kernels that do not run in float64."""
     is_careful: bool = False
     """For readings that may accuse."""
+    one_sided: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,12 @@ def sweep(
     backward: bool = True,
     disturbed: bool = False,
     redraws: Mapping[int, tuple[View, Tensor]] | None = None,
+    pushes: Mapping[int, Callable[[], tuple[View, Tensor]]] = {},
     keeps_gradients: bool = False,
 ) -> Reading:
     """A ``disturbed`` pass takes other steps and rounds otherwise, so its distance from a plain one is an error bar.
 
-    With ``redraws`` it draws afresh, and keeps these values all the same.
+    With ``redraws`` it draws afresh, and keeps these values all the same. ``pushes`` move slots beside the weights.
     """
     ledger = _Ledger(bench, reference, direction, {*groups, *reference.excuses}, keeps_gradients=keeps_gradients)
     ratio = -0.4 if disturbed else 1.0  # backwards, so that right on a kink it takes the other side
@@ -102,9 +104,10 @@ def sweep(
         pinned=redraws or {},
         shift=direction,
         step=Step(direction.short_step / ratio, reference.stride * ratio, reference.is_careful or direction.is_slight),
+        one_sided=reference.one_sided,
         held=reference.held,
         held_operands=ledger.held_operands(),
-        added=ledger.perturbations,
+        added={**pushes, **ledger.perturbations},
     )
     bench.run(ledger.steps(backward=backward), terms, is_frugal=backward)
     return ledger.reading()

@@ -85,6 +85,36 @@ class GlobalGenerators:
         return generators
 
 
+class Generators:
+    """The global ones, and those that the step owns."""
+
+    def __init__(self, devices: Iterable[torch.device], own: Iterable[Any]) -> None:
+        self._global = GlobalGenerators(devices)
+        self._own = [(generator, remember_generator(generator)) for generator in own]
+
+    def restore(self) -> None:
+        self._global.restore()
+        for generator, put_back in self._own:
+            put_back(generator)
+
+    def fresh(self, seed: int) -> "Generators":
+        """Other states of the same generators. It moves the step's own."""
+        for offset, (generator, _) in enumerate(self._own, 1):
+            _reseed(generator, (seed + offset) % 2**32)
+        states = Generators((), (generator for generator, _ in self._own))
+        states._global = GlobalGenerators.seeded(self._global.devices, seed)
+        return states
+
+
+def _reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
+
+
 def _set_state(device: torch.device, state: torch.Tensor, *, reseed: bool) -> None:
     """The usual way makes cuDNN seed its dropout anew. A second generator on the same state does not."""
     if device.type == "cuda" and not reseed:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.constants import HUGE, LONGEST_SHORT_STEP, SHORT_STEP
+from gradguard.constants import HUGE, KINK, LONGEST_SHORT_STEP, SHORT_STEP
 from gradguard.tape.attention.launch import FUSED
 from gradguard.tape.attention.spelt import Attention, Operands
 from gradguard.tape.long_steps import by_long_steps
@@ -37,6 +37,8 @@ class Step(NamedTuple):
     """Scales the long steps of operators that have no float64 kernel."""
     is_bounded: bool = False
     """Fit it to a difference that is huge, as in chaos, or tiny, as after a layer scale. That takes a wait."""
+    is_one_sided: bool = False
+    """Right on a kink that no rule holds, take the slope ahead, and not the mean of both."""
 
     @property
     def is_for_error_bar(self) -> bool:
@@ -179,6 +181,10 @@ def _two_sided(moved: Moved, step: Step) -> Results:
         moved.run(moved.memo, (tuple([pair[side] for pair in sides]), {key: pair[side] for key, pair in named.items()}))
         for side in (0, 1)
     )
+    if step.is_one_sided and call.rule is None and not call.traits.collective:
+        unmoved = map_tensors(lambda t: t.to(_FLOAT64.get(t.dtype, t.dtype), copy=True), (args, kwargs))
+        here = moved.run(moved.memo, unmoved)
+        left = [_straightened(*sides) for sides in zip(left, here, right, strict=False)]
     found: Results = []
     for view, more, less in zip(call.results, right, left, strict=True):
         if view is None or view.dtype not in EPSILON or more is None:
@@ -190,15 +196,24 @@ def _two_sided(moved: Moved, step: Step) -> Results:
     return found
 
 
+def _straightened(less: Any, here: Any, more: Any) -> Any:
+    """What lies behind each entry that is on a kink, if the slope ahead of it went on there."""
+    if not (isinstance(here, Tensor) and is_dense(here) and less.shape == here.shape == more.shape):
+        return less
+    bend = (more + less - 2 * here).abs()
+    is_kink = bend > (more - less).abs() / KINK**2 + KINK**3 * EPSILON[here.dtype] * here.abs()
+    return torch.where(is_kink, 2 * here - more, less)
+
+
 def _bounded(step: Step, pairs: Iterable[tuple[Tensor, Tensor]]) -> Step:
     """For values and their differences."""
     largest = (t.abs().nan_to_num(0, 0, 0) for pair in pairs if is_dense(pair[0]) and pair[0].numel() for t in pair)
     sizes = to_floats(t.masked_fill_(t > HUGE, 0).max() if i % 2 == 0 else t.max() for i, t in enumerate(largest))
     moves = [(size, abs(step.short) * change) for size, change in zip(sizes[::2], sizes[1::2], strict=True) if change]
     if (furthest := max((move / (1 + size) for size, move in moves), default=0.0)) > LONGEST_SHORT_STEP:
-        return Step(step.short * LONGEST_SHORT_STEP / furthest / (1 + step.is_for_error_bar), step.stride)
+        return step._replace(short=step.short * LONGEST_SHORT_STEP / furthest / (1 + step.is_for_error_bar))
     furthest = max((move / size if size else 1.0 for size, move in moves), default=1.0)
-    return Step(step.short * max(1.0, SHORT_STEP / furthest * (1 + abs(step.stride))), step.stride)
+    return step._replace(short=step.short * max(1.0, SHORT_STEP / furthest * (1 + abs(step.stride))))
 
 
 def _sides(value: Any, moved: Moved, step: float, *, centre: bool = False) -> tuple[Any, Any]:

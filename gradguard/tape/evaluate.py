@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradguard.errors import Abort
 from gradguard.replay.headroom import Headroom
 from gradguard.replay.plan import Shift
 from gradguard.replay.replay import Replay
 from gradguard.replay.shards import GatherShards
 from gradguard.replay.shelter import Shelter
 from gradguard.report import Site
-from gradguard.step.generators import GlobalGenerators
+from gradguard.step.generators import Generators, GlobalGenerators
 from gradguard.tape.differences import Moved, Step, differences_in
 from gradguard.tape.launcher import KernelFacts, Launcher
 from gradguard.tape.launches import launch_differences, run_launch
@@ -29,6 +30,7 @@ from gradguard.tape.weight_shifts import WeightShifts
 from gradguard.tensors import EPSILON, map_tensors, widening
 
 _NO_STEP = Step(0.0)
+_INDICES = (torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Pass:
     shift: Shift | None = None
     """Beside each value, keep the difference that this makes to it."""
     step: Step = _NO_STEP
+    one_sided: Collection[int] = frozenset()
+    """The nodes whose calls take one side of a kink."""
     held: Collection[Site] = frozenset()
     """The cuts that no difference passes."""
     held_operands: Mapping[Kernel, Collection[int]] = field(default_factory=dict)
@@ -70,7 +74,7 @@ def evaluate(replay: Replay, tape: Tape, program: Sequence[Instruction], terms: 
 class Evaluation:
     def __init__(self, tape: Tape, terms: Pass, replay: Replay, shelter: Shelter, facts: KernelFacts) -> None:
         self._tape, self._terms, self._peers, self._shelter, self._facts = tape, terms, replay.peers, shelter, facts
-        self._next_seed, self._fresh_draws = replay.next_seed, dict[Kernel, GlobalGenerators]()
+        self._next_seed, self._fresh_draws = replay.next_seed, dict[Kernel, Generators]()
         self._values, self._differences = Memory({**tape.inputs, **terms.inputs}), Memory({})
         self._wider, self._headroom = widening(terms.dtype), Headroom()
         self._shifts = WeightShifts(tape, terms.shift, self._wider)
@@ -111,7 +115,7 @@ class Evaluation:
     def _launcher_on(self, kernel: Kernel, tensors: Sequence[Tensor]) -> Launcher:
         """Within one pass, all launches of a kernel draw the same."""
         if self._terms.redraws and kernel not in self._fresh_draws:
-            self._fresh_draws[kernel] = GlobalGenerators.seeded(kernel.generators.devices, self._next_seed())
+            self._fresh_draws[kernel] = kernel.generators.fresh(self._next_seed())
         draws = self._fresh_draws.get(kernel, kernel.generators)
         return Launcher(kernel, tensors[: len(kernel.operands)], draws, self._shelter, self._facts)
 
@@ -193,7 +197,7 @@ class Evaluation:
         elif imitation is not None and "_backward" in call.traits.name and not call.written:
             # What cancels inside a fused kernel errs as if its arguments had been rounded once more.
             form = torch.float64 if call.reads[0].dtype == torch.float64 else torch.float32
-            arguments = map_tensors(partial(imitation.round, form=form), arguments)
+            arguments = map_tensors(imitation.on_one_grid(form), arguments)
         before = [tensor.clone() for tensor in call.traits.targets(*arguments)] if self._is_ignored(call) else []
         try:
             if is_wide and not takes_wider(call):
@@ -218,6 +222,8 @@ class Evaluation:
 
     def _finished(self, call: Call, view: View, result: Tensor, wider: Mapping[Any, Any]) -> Tensor:
         dtype, imitation = wider.get(view.dtype, view.dtype), self._terms.imitation
+        if view.dtype in _INDICES and view.entries and not result.numel():  # a backward kernel would read past its end
+            raise Abort(f"PyTorch's {call.traits.name} gives no indices when it is run again.")
         result = result if result.dtype == dtype else result.to(dtype)
         self._headroom.spend(result)
         is_exact = call.traits.stem in ("clone", "copy") or (call.rule is not None and call.rule.is_constant)
@@ -245,7 +251,8 @@ class Evaluation:
         try:
             if not takes_wider(call):
                 raise Refusal
-            found = differences_in(Moved(call, run, memo, arguments, known), terms.step)
+            step = terms.step._replace(is_one_sided=True) if call.node in terms.one_sided else terms.step
+            found = differences_in(Moved(call, run, memo, arguments, known), step)
         except Refusal:
             found = by_long_steps(partial(self._narrowly, call, memo), arguments, known, terms.step.stride)
         return [*found[: -len(kept)], *kept] if call.passes_difference and kept else found

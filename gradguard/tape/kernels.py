@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeGuard
 
 import torch
@@ -15,7 +15,7 @@ from gradguard.replay.shards import GatherShards
 from gradguard.replay.sites import is_extension
 from gradguard.replay.standins import attributes_of, source_of
 from gradguard.replay.traits import Traits
-from gradguard.step.generators import GlobalGenerators
+from gradguard.step.generators import GENERATOR_TYPES, Generators
 from gradguard.tape.graph import GraphRecorder
 from gradguard.tape.slots import Block, Origin, Slots
 from gradguard.tape.tape import Call, Entry, Kernel, Launch, Phase, Tape, View
@@ -73,12 +73,19 @@ class KernelRecorder:
             [t if self._is_constant(t, block) else None for t, (_, block) in zip(tensors, found, strict=True)],
             [attributes_of(tensor) if plain_part(tensor) is tensor else {} for tensor in tensors],
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
-            GlobalGenerators(self._context.step.start.devices),
+            Generators(self._context.step.start.devices, self._own_generators),
             is_users=not _is_plumbing(function),
             main_grads=[
                 main_grad_of(tensor) if source_of(tensor) and tensor.requires_grad else None for tensor in tensors
             ],
         )
+
+    @cached_property
+    def _own_generators(self) -> list[Any]:
+        """As the replay sees them, so never one that another thread draws from."""
+        reached = self._context.step.start.reach.objects.values()
+        seen = (self._context.see(value) for value in list(reached) if issubclass(type(value), GENERATOR_TYPES))
+        return [value for value in seen if issubclass(type(value), GENERATOR_TYPES)]
 
     def _is_constant(self, tensor: Tensor, block: Block) -> bool:
         """No view stands for a wrapper subclass, so a launch gets the one that the step had."""

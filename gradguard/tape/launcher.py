@@ -15,7 +15,7 @@ from gradguard.constants import KERNEL_STEP, SAME_OUTPUTS
 from gradguard.errors import is_out_of_memory
 from gradguard.parallel.main_grad import main_grad_of, sent_through
 from gradguard.replay.shelter import Shelter
-from gradguard.step.generators import GlobalGenerators
+from gradguard.step.generators import Generators
 from gradguard.step.reach import ATOMS
 from gradguard.tape.inner_rounding import rounding_inside
 from gradguard.tape.tape import Kernel, View
@@ -36,7 +36,7 @@ class Launcher:
     """Its operands are the kernel's tensors that depend on the parameters. The others stay as they are."""
 
     def __init__(
-        self, kernel: Kernel, tensors: Sequence[Tensor], draws: GlobalGenerators, shelter: Shelter, facts: KernelFacts
+        self, kernel: Kernel, tensors: Sequence[Tensor], draws: Generators, shelter: Shelter, facts: KernelFacts
     ) -> None:
         self.kernel, self._draws, self._shelter, self._facts = kernel, draws, shelter, facts
         self.places = [i for i, moves in enumerate(kernel.moving) if moves and kernel.originals[i] is None]

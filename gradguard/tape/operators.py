@@ -18,13 +18,15 @@ from gradguard.tape.holding import Seed
 from gradguard.tape.rounding import Imitation
 from gradguard.tape.rules.wide import WIDE_KERNELS
 from gradguard.tape.tape import Call, flattened
-from gradguard.tensors import EPSILON, map_tensors, widening
+from gradguard.tensors import EPSILON, map_tensors, tensors_in, widening
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Results = list[Any]
 """As in ``Call.results``."""
 _ANY_DTYPE = frozenset({"_cudnn_rnn", "_cudnn_rnn_backward"})
 """These draw from a state that is among their arguments, and so draw the same in any dtype."""
+_SAVES_ON_DEMAND = frozenset({"_sparse_mm_reduce_impl"})
+"""These return what their backward needs only if an argument requires a gradient."""
 
 
 class Refusal(Exception):
@@ -86,7 +88,17 @@ def _kernel_for(
         memo.generators.restore()
     if "empty" in name and not call.traits.foreign:
         return lambda *args, **kwargs: call.op(*args, **kwargs).zero_()
+    if name in _SAVES_ON_DEMAND:
+        return partial(_as_in_training, call)
     return partial(_widely, call) if is_wide and name in WIDE_KERNELS and not call.written else call.op
+
+
+def _as_in_training(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if any(tensor.requires_grad for tensor in tensors_in(args)):
+        return call.op(*args, **kwargs)
+    with torch.enable_grad():
+        result = call.op(*map_tensors(lambda t: t.detach().requires_grad_(t.dtype in EPSILON), args), **kwargs)
+    return map_tensors(Tensor.detach, result)
 
 
 def _widely(call: Call, /, *args: Any, **kwargs: Any) -> Any:

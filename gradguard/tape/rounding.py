@@ -1,6 +1,7 @@
 """The formats that the real step rounds to, and an imitation of that rounding in a wider dtype."""
 
 import random
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -47,6 +48,11 @@ class Imitation:
 
     def __init__(self, seed: int, *, finely: bool = False) -> None:
         self._phases, self.finely = random.Random(seed), finely
+
+    def on_one_grid(self, form: Format) -> Callable[[Tensor], Tensor]:
+        """Equal values stay equal, for a kernel that compares its arguments."""
+        seed = self._phases.getrandbits(48)
+        return lambda value: Imitation(seed, finely=self.finely).round(value, form)
 
     def round(self, value: Tensor, form: Format) -> Tensor:
         if value.dtype not in EPSILON or value.layout != torch.strided or value.is_nested:

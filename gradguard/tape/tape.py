@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gradguard.replay.traits import Traits
 from gradguard.report import Site
-from gradguard.step.generators import GlobalGenerators
+from gradguard.step.generators import Generators
 from gradguard.tape.patterns import Projection
 from gradguard.tape.rules.branches import Rule
 from gradguard.tensors import EPSILON
@@ -127,7 +127,7 @@ class Kernel:
     """The operands that are constants, as the objects that they are."""
     attributes: list[dict[str, Any]]
     autocast: torch.dtype | None
-    generators: GlobalGenerators
+    generators: Generators
     is_users: bool
     main_grads: list[Tensor | None]
     """Of the operands that are weights with one, into which its backward may add their gradient."""

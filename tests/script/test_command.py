@@ -89,6 +89,8 @@ def test_workers_logs_and_files_are_untouched():
 RANKS = """
 import torch.distributed as dist
 def train(rank, address):
+    stdout = os.dup(1)
+    os.dup2(2, 1)  # where gloo greets each new group in PyTorch 2.8
     dist.init_process_group("gloo", init_method=address, rank=rank, world_size=2)
     torch.manual_seed(rank)
     model = nn.parallel.DistributedDataParallel(mlp(8, 1, Fused()))
@@ -96,6 +98,7 @@ def train(rank, address):
     for _ in range(20):
         update(optimizer, model(torch.randn(16, 8)).square().mean())
     if rank == 0:
+        os.dup2(stdout, 1)
         show(model)
     dist.destroy_process_group()
 if __name__ == "__main__" and "RANK" in os.environ:

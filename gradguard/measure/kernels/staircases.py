@@ -82,6 +82,9 @@ class _Way:
             )
             if self.steepness and (change != 0).float().mean() >= FLAT * (self._move != 0).float().mean():
                 break
+        # Near a pole the long way is steeper than any point of it. The backward says what slope to expect.
+        claimed = self._length * float((gradient * self._move).sum())
+        self.steepness *= min(1.0, max(claimed / self.rise, 1 / CLEAR**2)) if self.rise > 0 else 1.0
         # A short step has to stand clear of the rounding of both the operand and the outputs.
         self._step = CLEAR * (epsilon if is_coarse(epsilon) else CLEAR * EPSILON[torch.float32])
         self._step *= max(1.0, float(norm(here)) / (self.steepness or inf))
@@ -90,12 +93,14 @@ class _Way:
         return bool(self.steepness) and all(slope < FLAT * self.steepness for slope in self._slopes())
 
     def _slopes(self) -> Iterator[float]:
-        """Where it stands, here and there along the way, and close to zero, where a saturated function is steep."""
+        """Where it stands, along the way, far to each side, and close to zero, where a saturated function is steep."""
         yield self._slope(self._origin + self._step * self._move, 1.0)  # 16-bit values often lie right on a jump
         for _ in range(2):
             yield self._slope(
                 self._origin + self._length * self._signs * (2 * self._trial.uniform(self._move) - 1), 1.0
             )
+        for side in (1, -1):  # a rectifier's few active entries are the largest, which no step here moves
+            yield self._slope(self._origin + side * max(self._length, 2) * self._signs.abs(), 1.0)
         yield self._slope(1e-4 * self._origin, 1e-4)
 
     def _slope(self, point: Tensor, scale: float) -> float:
@@ -106,6 +111,7 @@ class _Way:
         change = near - here
         is_smooth = (far - near - change).abs() <= change.abs() / 2
         has_jumped = ~is_smooth & ((far - here).abs() > CLEAR * self._epsilon * here.abs())
+        has_jumped &= (near != here) & (far != near)  # a stair has a tread, even if all outputs take it together
         if scale == 1 and has_jumped.float().mean() > 0.5:
             return inf  # a staircase jumps only here and there
         return float(norm(change * is_smooth)) / step
