@@ -164,6 +164,10 @@ def local_values(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.is_sparse else tensor
 
 
+def segment_reduce_backward(grad: Tensor, result: Tensor, data: Tensor, reduce: str, **segments: Any) -> Tensor:
+    return torch.ops.aten._segment_reduce_backward(grad, result, data, reduce, **segments)  # type: ignore[no-any-return]
+
+
 def gamma_slope(concentration: Tensor, sample: Tensor) -> Tensor:
     return torch._standard_gamma_grad(concentration, sample)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from math import hypot, inf
+from math import hypot, inf, isfinite
 
 import torch
 from torch import Tensor
@@ -116,6 +116,11 @@ def _by_slopes(
     bench: Bench, reference: Reference, profile: Profile, names: list[str], noise: float
 ) -> Iterator[Measurement]:
     def slopes(direction: Direction) -> tuple[float, float, float]:
+        found = read(reference, direction)
+        # Along some directions a held clamp passes on a value that the next operator cannot take.
+        return found if isfinite(sum(found)) else read(replace(reference, free_branches=True), direction)
+
+    def read(reference: Reference, direction: Direction) -> tuple[float, float, float]:
         reading, error = sweep(bench, reference, direction), noise * direction.change
         if _is_aligned(direction) and MARGIN * noise > TOLERANCE:  # its error is mostly far smaller, and not always
             error = abs(sweep(bench, reference, direction, disturbed=True).misfit - reading.misfit)

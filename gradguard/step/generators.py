@@ -88,22 +88,20 @@ class GlobalGenerators:
 class Generators:
     """The global ones, and those that the step owns."""
 
-    def __init__(self, devices: Iterable[torch.device], own: Iterable[Any]) -> None:
-        self._global = GlobalGenerators(devices)
-        self._own = [(generator, remember_generator(generator)) for generator in own]
+    def __init__(self, shared: GlobalGenerators, own: Iterable[Any]) -> None:
+        self._shared, self._own = shared, [(generator, remember_generator(generator)) for generator in own]
 
     def restore(self) -> None:
-        self._global.restore()
+        self._shared.restore()
         for generator, put_back in self._own:
             put_back(generator)
 
     def fresh(self, seed: int) -> "Generators":
         """Other states of the same generators. It moves the step's own."""
-        for offset, (generator, _) in enumerate(self._own, 1):
+        own = [generator for generator, _ in self._own]
+        for offset, generator in enumerate(own, 1):
             _reseed(generator, (seed + offset) % 2**32)
-        states = Generators((), (generator for generator, _ in self._own))
-        states._global = GlobalGenerators.seeded(self._global.devices, seed)
-        return states
+        return Generators(GlobalGenerators.seeded(self._shared.devices, seed), own)
 
 
 def _reseed(generator: Any, seed: int) -> None:

@@ -6,6 +6,7 @@ of its arguments in float64. No derivative formula is used.
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,7 +31,8 @@ _SOFTMAXES = frozenset({"softmax", "_softmax", "_log_softmax", "_safe_softmax"})
 _FLOAT64 = widening(torch.float64)
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True)
+class Step:
     short: float
     """The multiple of a difference by which an argument moves in float64."""
     stride: float = 1.0
@@ -211,9 +213,9 @@ def _bounded(step: Step, pairs: Iterable[tuple[Tensor, Tensor]]) -> Step:
     sizes = to_floats(t.masked_fill_(t > HUGE, 0).max() if i % 2 == 0 else t.max() for i, t in enumerate(largest))
     moves = [(size, abs(step.short) * change) for size, change in zip(sizes[::2], sizes[1::2], strict=True) if change]
     if (furthest := max((move / (1 + size) for size, move in moves), default=0.0)) > LONGEST_SHORT_STEP:
-        return step._replace(short=step.short * LONGEST_SHORT_STEP / furthest / (1 + step.is_for_error_bar))
+        return replace(step, short=step.short * LONGEST_SHORT_STEP / furthest / (1 + step.is_for_error_bar))
     furthest = max((move / size if size else 1.0 for size, move in moves), default=1.0)
-    return step._replace(short=step.short * max(1.0, SHORT_STEP / furthest * (1 + abs(step.stride))))
+    return replace(step, short=step.short * max(1.0, SHORT_STEP / furthest * (1 + abs(step.stride))))
 
 
 def _sides(value: Any, moved: Moved, step: float, *, centre: bool = False) -> tuple[Any, Any]:

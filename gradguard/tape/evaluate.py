@@ -1,7 +1,7 @@
 """The one interpreter of a tape."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -197,7 +197,7 @@ class Evaluation:
         elif imitation is not None and "_backward" in call.traits.name and not call.written:
             # What cancels inside a fused kernel errs as if its arguments had been rounded once more.
             form = torch.float64 if call.reads[0].dtype == torch.float64 else torch.float32
-            arguments = map_tensors(imitation.on_one_grid(form), arguments)
+            arguments = map_tensors(imitation.of_arguments(form), arguments)
         before = [tensor.clone() for tensor in call.traits.targets(*arguments)] if self._is_ignored(call) else []
         try:
             if is_wide and not takes_wider(call):
@@ -251,7 +251,7 @@ class Evaluation:
         try:
             if not takes_wider(call):
                 raise Refusal
-            step = terms.step._replace(is_one_sided=True) if call.node in terms.one_sided else terms.step
+            step = replace(terms.step, is_one_sided=True) if call.node in terms.one_sided else terms.step
             found = differences_in(Moved(call, run, memo, arguments, known), step)
         except Refusal:
             found = by_long_steps(partial(self._narrowly, call, memo), arguments, known, terms.step.stride)

@@ -15,7 +15,7 @@ from gradguard.replay.shards import GatherShards
 from gradguard.replay.sites import is_extension
 from gradguard.replay.standins import attributes_of, source_of
 from gradguard.replay.traits import Traits
-from gradguard.step.generators import GENERATOR_TYPES, Generators
+from gradguard.step.generators import GENERATOR_TYPES, Generators, GlobalGenerators
 from gradguard.tape.graph import GraphRecorder
 from gradguard.tape.slots import Block, Origin, Slots
 from gradguard.tape.tape import Call, Entry, Kernel, Launch, Phase, Tape, View
@@ -73,7 +73,7 @@ class KernelRecorder:
             [t if self._is_constant(t, block) else None for t, (_, block) in zip(tensors, found, strict=True)],
             [attributes_of(tensor) if plain_part(tensor) is tensor else {} for tensor in tensors],
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
-            Generators(self._context.step.start.devices, self._own_generators),
+            Generators(GlobalGenerators(self._context.step.start.devices), self._own_generators),
             is_users=not _is_plumbing(function),
             main_grads=[
                 main_grad_of(tensor) if source_of(tensor) and tensor.requires_grad else None for tensor in tensors

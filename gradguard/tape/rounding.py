@@ -49,10 +49,10 @@ class Imitation:
     def __init__(self, seed: int, *, finely: bool = False) -> None:
         self._phases, self.finely = random.Random(seed), finely
 
-    def on_one_grid(self, form: Format) -> Callable[[Tensor], Tensor]:
-        """Equal values stay equal, for a kernel that compares its arguments."""
+    def of_arguments(self, form: Format) -> Callable[[Tensor], Tensor]:
+        """In an error bar for the rule, equal values stay equal: a kernel may compare them."""
         seed = self._phases.getrandbits(48)
-        return lambda value: Imitation(seed, finely=self.finely).round(value, form)
+        return lambda value: (Imitation(seed, finely=True) if self.finely else self).round(value, form)
 
     def round(self, value: Tensor, form: Format) -> Tensor:
         if value.dtype not in EPSILON or value.layout != torch.strided or value.is_nested:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradguard._torch import segment_reduce_backward
+
 _EXTREMES = {"max": -inf, "min": inf}
-_backward = torch.ops.aten._segment_reduce_backward
 
 
 def _segments(options: dict[str, Any]) -> dict[str, Any]:
@@ -15,8 +16,9 @@ def _segments(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def winners(result: Tensor, data: Tensor, reduce: str, **options: Any) -> Tensor | None:
-    ones = torch.ones_like(result)
-    return _backward(ones, result, data, reduce, **_segments(options)) != 0 if reduce in _EXTREMES else None
+    if reduce not in _EXTREMES:
+        return None
+    return segment_reduce_backward(torch.ones_like(result), result, data, reduce, **_segments(options)) != 0
 
 
 def mean_of_winners(won: Tensor, data: Tensor, reduce: str, initial: float | None = None, **options: Any) -> Tensor:
@@ -28,4 +30,4 @@ def mean_of_winners(won: Tensor, data: Tensor, reduce: str, initial: float | Non
 
 
 def backward_to_winners(won: Tensor, grad: Tensor, result: Tensor, data: Tensor, reduce: str, **options: Any) -> Any:
-    return _backward(grad, torch.ones_like(grad), won.to(grad.dtype), reduce, **_segments(options))
+    return segment_reduce_backward(grad, torch.ones_like(grad), won.to(grad.dtype), reduce, **_segments(options))
