@@ -197,6 +197,12 @@ def test_fresh_probes_show_an_estimators_bias(estimator, factor):
     assert report.verdict == "fail" and [site.module for site in report.culprits] == ["middle"], str(report)
 
 
+@pytest.mark.slow
+def test_a_slight_bias_within_an_estimators_noise_is_neither_accused_nor_vouched_for():
+    report = first_report(Net(Apply(lambda x: Trace.apply(x, 1.25) * torch.linspace(0.05, 0.1, 32))))
+    assert report.verdict == "inconclusive" or report.smallest_fault > 0.25, str(report)
+
+
 class LogDeterminant(torch.autograd.Function):
     """Its gradient comes from only a few probes."""
 

@@ -1,12 +1,12 @@
 """From imbalances to places in the user's code. A wrong name is worse than none."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import inf, isfinite
 
 from gradguard.allow import entry_for
-from gradguard.constants import TINY, TOLERANCE
+from gradguard.constants import AGREEMENT, TINY, TOLERANCE
 from gradguard.diagnosis.recomputation import wrong_recomputations
 from gradguard.measure.bench import Bench
 from gradguard.measure.groups import Group
@@ -47,9 +47,10 @@ class Blame:
         self.notes += [text] * (text not in self.notes)
 
 
-def blame_suspects(bench: Bench, inspection: Inspection, blame: Blame) -> None:
+def blame_suspects(bench: Bench, inspection: Inspection, broken: Collection[str], blame: Blame) -> None:
+    suspects_or_one = inspection.suspects or _only_one_off(bench, inspection, broken)
     # Beside a gross fault, an imbalance that would fail nothing on its own is no second one.
-    sizes = {group: abs(inspection.reading.imbalances.get(group, inf)) for group in inspection.suspects}
+    sizes = {group: abs(inspection.reading.imbalances.get(group, inf)) for group in suspects_or_one}
     slight = min(TOLERANCE / 2 * inspection.direction.change, TINY * max(filter(isfinite, sizes.values()), default=0.0))
     groups = [group for group, size in sizes.items() if not size < slight]
     suspects = _Suspects(bench, groups)
@@ -64,6 +65,14 @@ def blame_suspects(bench: Bench, inspection: Inspection, blame: Blame) -> None:
         for site in () if group.communicates or group in inspection.reference.excuses else group.sites[-1:]:
             share = abs(size) / inspection.direction.change
             blame.imbalances[site.module] = max(share, blame.imbalances.get(site.module, 0.0))
+
+
+def _only_one_off(bench: Bench, inspection: Inspection, broken: Collection[str]) -> list[Group]:
+    """Its imbalance is within its wide error bar. But the fault is confirmed, lies behind it, and is no other's."""
+    least = AGREEMENT * inspection.direction.change
+    off = [group for group, size in inspection.reading.imbalances.items() if not abs(size) <= least]
+    is_alone = len(off) == 1 and off[0].is_users and bench.peers.size == 1
+    return off if is_alone and set(bench.groups.behind(off)).issuperset(broken) else []
 
 
 class _Suspects:

@@ -63,7 +63,7 @@ def _explain(
     if state.inspections and any(f.link is Link.RULE for name in proofs for f in judgement.rulings[name].grounds):
         for inspection in state.inspections:
             if not proofs.keys().isdisjoint(inspection.direction.parts):
-                blame_suspects(bench, inspection, blame)
+                blame_suspects(bench, inspection, proofs, blame)
     elif proof.link is Link.RUN and comparison is not None and not comparison.strays([worst]):
         blame_precision(bench, comparison, worst, blame)
     else:

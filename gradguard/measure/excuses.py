@@ -84,7 +84,8 @@ def _try_launches(bench: Bench, groups: list[Group]) -> tuple[Earned, list[Excus
         if flat := flat_operands(trial) if bench.leeway.surrogates else []:
             return [places[i] for i in flat], []
         # On a tie the backward may take another subgradient than the forward's operators would. No trial crosses one.
-        ties = {} if kernel.opaque else slopes.quickly(trial.through(trial.launcher.in_float32()), curved=True)
+        may_tie = kernel.branches and not kernel.opaque
+        ties = slopes.quickly(trial.through(trial.launcher.in_float32()), curved=True) if may_tie else {}
         own = twins.quickly(trial) if ties and is_coarse(kernel.epsilon) else {}  # which float32 says nothing of
         asked = [Asked(places[i], False, visits.IN_16_BITS, answer) for i, answer in own.items()]
         return [], [*asked, *(Asked(places[i], True, FINE, answer) for i, answer in ties.items())]

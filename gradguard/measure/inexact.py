@@ -97,7 +97,7 @@ def _account_for(gap: float, evidence: Evidence, measured: OperandGaps, group: G
                 return Account(Kind.ESTIMATOR, gap, max(gap, average.bound))
             if average.is_beyond(MARGIN**2, allowed) or (average.is_noise and has_estimate):
                 break
-        if not average.is_beyond(1.5 * MARGIN, allowed):  # skewed draws give only a rough error bar
+        if average.is_slight or not average.is_beyond(1.5 * MARGIN, allowed):  # skewed draws give a rough error bar
             # Noise alone is also what a wrong backward that draws afresh gives.
             return Account(Kind.UNDECIDED, gap, gap, needs_an_estimate=average.is_noise)
         left = max(average.along.size, average.across.size)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from math import inf
 from statistics import mean, stdev
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ Readings = dict[Group, tuple[float, float]]
 class Bias(NamedTuple):
     size: float
     error: float
+    spread: float
+    """Of a single draw."""
 
 
 class Average(NamedTuple):
@@ -38,6 +41,12 @@ class Average(NamedTuple):
 
     def is_beyond(self, error_bars: float, allowed: float) -> bool:
         return not all(bias.size <= error_bars * bias.error + allowed for bias in (self.along, self.across))
+
+    @property
+    def is_slight(self) -> bool:
+        """Small beside its noise. Draws that no pass can refresh, such as the length of a series, leave such a bias."""
+        most = inf if self.is_noise else MOST_EXCUSED
+        return all(bias.size <= min(MARGIN * bias.spread, most) for bias in (self.along, self.across))
 
     @property
     def bound(self) -> float:
@@ -148,7 +157,7 @@ def _copied(view: View, difference: Tensor) -> tuple[View, Tensor]:
 def _average(along: list[tuple[float, float]], across: list[tuple[float, float]]) -> Average:
     def bias(readings: list[tuple[float, float]], unit: float) -> Bias:
         misfits = [misfit / (unit or 1.0) for misfit, _ in readings]
-        return Bias(abs(mean(misfits)), stdev(misfits) / len(misfits) ** 0.5)
+        return Bias(abs(mean(misfits)), stdev(misfits) / len(misfits) ** 0.5, stdev(misfits))
 
     predictions = [predicted for _, predicted in along]
     predicted, true, spread = abs(mean(predictions)), abs(mean(map(sum, along))), stdev(predictions)
