@@ -88,6 +88,7 @@ if __name__ == "__main__":
 
     if unknown := set(sys.argv[1:]) - set(FAULTY):
         sys.exit(f"unknown models {sorted(unknown)}; choose from {list(FAULTY)}")
+    sys.modules["bitsandbytes"] = None  # type: ignore[assignment]  # PEFT would load its real CUDA backend
     simdevice.install()
     be_quiet()
     estimate(sys.argv[1:] or list(FAULTY))
