@@ -81,9 +81,9 @@ def test_what_only_looks_flat_still_fails(name):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_sparse_rectifier_is_no_staircase_in_a_small_batch(seed):
-    x = torch.randn(12, 16, generator=torch.Generator().manual_seed(seed)) * 0.6 - 1
-    layer = nn.Sequential(nn.LayerNorm(16), Apply(lambda h: h * 0.6 - 1), through(torch.relu))
-    assert check_model(layer, lambda: layer(x).sum(1).cos().sum() + layer[0](x).sin().sum()).verdict == "fail"
+    torch.manual_seed(seed)
+    net, x = nn.Sequential(nn.Linear(8, 16), Apply(lambda h: h - 1), through(torch.relu)), torch.randn(12, 8)
+    assert check_model(net, lambda: (net(x) - 1).square().mean()).verdict == "fail"
 
 
 @pytest.mark.parametrize("make", [torch.Generator, np.random.default_rng])
