@@ -7,7 +7,7 @@ clear of the rounding of the outputs. They are read back after rounding, so that
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import product
-from math import copysign, hypot, inf, isfinite
+from math import hypot, inf, isfinite
 from statistics import mean, stdev
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ class _Difference(NamedTuple):
     """The move as it was after rounding."""
     grain: Tensor
     """The last digits of the outputs that changed, as a share of their changes."""
+    bend: Tensor
+    """How far the mean of both sides lies from the middle."""
 
 
 class _Terrain:
@@ -42,6 +44,7 @@ class _Terrain:
             for i, (out, cotangent) in enumerate(zip(outputs, trial.cotangents, strict=True))
             if cotangent is not None and out.requires_grad
         }
+        self._middle = {i: outputs[i].detach() for i in self._weights}
         terms = [norm(weight * outputs[i].detach().nan_to_num(0, 0, 0)) for i, weight in self._weights.items()]
         self.size, self._epsilon = norm(torch.stack(terms)), max(EPSILON[outputs[i].dtype] for i in self._weights)
         self.rounding = self._epsilon / 4 * self.size
@@ -76,10 +79,11 @@ class _Terrain:
         for i, weight in self._weights.items():
             rises = torch.where(weight != 0, weight * (at_least_float32(more[i]) - less[i]), 0)
             changed = torch.where(rises != 0, weight * more[i], 0)
-            sums.append(torch.stack([rises.sum(), rises.abs().sum(), changed.abs().sum()]))
-        rise, changes, sizes = torch.stack(sums).sum(0)
+            bends = torch.where(weight != 0, weight * (at_least_float32(more[i]) - self._middle[i]), 0) - rises / 2
+            sums.append(torch.stack([rises.sum(), rises.abs().sum(), changed.abs().sum(), bends.sum()]))
+        rise, changes, sizes, bend = torch.stack(sums).sum(0)
         made = {i: (at_least_float32(right[i]) - left[i]).nan_to_num(0, 0, 0) / 2 for i in move}
-        return _Difference(rise / 2, made, (self._epsilon * sizes / changes).nan_to_num(1))
+        return _Difference(rise / 2, made, (self._epsilon * sizes / changes).nan_to_num(1), bend)
 
     def on_both_sides(self, move: Move, times: float = 1.0) -> dict[int, Tensor]:
         """The mean of the backward's gradients there."""
@@ -87,11 +91,12 @@ class _Terrain:
         right, left = (self.trial.gradients(launch(self._moved(move, t), cotangents)) for t in (times, -times))
         return {i: (right[i] + left[i]) / 2 for i in move}
 
-    def against_backward(self, move: Move, *, curved: bool) -> tuple[Tensor, Tensor]:
-        """The central difference, and what the backward makes of the same move."""
-        rise, made, _ = self.read(move)
+    def against_backward(self, move: Move, *, curved: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The central difference, what the backward makes of the same move, and any bend that is left out of that."""
+        rise, made, _, bend = self.read(move)
         ends = self.on_both_sides(move) if curved else self.gradients
-        return rise, torch.stack([(_simpson(self.gradients[i], ends[i], 1) * made[i]).sum() for i in move]).sum()
+        expected = torch.stack([(_simpson(self.gradients[i], ends[i], 1) * made[i]).sum() for i in move]).sum()
+        return rise, expected, bend * (not curved)
 
 
 def _simpson(middle: Tensor, ends: Tensor, share: float) -> Tensor:
@@ -110,7 +115,7 @@ def quickly(trial: Trial, *, curved: bool = False) -> dict[int, Answer]:
     terrain = _Terrain(trial)
     read = partial(terrain.against_backward, curved=curved)
     readings = [read({i: terrain.at_random(i) for i in terrain.steps}) for _ in range(DIRECTIONS)]
-    misfit = norm(torch.stack([rise - expected for rise, expected in readings])) / DIRECTIONS**0.5
+    misfit = norm(torch.stack([rise - expected for rise, expected, _ in readings])) / DIRECTIONS**0.5
     common = misfit, terrain.rounding, terrain.size
     return {
         i: Answer([*common, step, terrain.reaches[i], *read({i: terrain.along(i)})], _quick_gap)
@@ -119,18 +124,26 @@ def quickly(trial: Trial, *, curved: bool = False) -> dict[int, Answer]:
 
 
 def _quick_gap(
-    misfit: float, rounding: float, size: float, step: float, reach: float, rise: float, expected: float
+    misfit: float, rounding: float, size: float, step: float, reach: float, rise: float, expected: float, bend: float
 ) -> Gap | None:
-    along = _Reading(rise, expected, rounding / 2**0.5)
-    return _gap(reach, size, along, misfit / step, rounding / step / DIRECTIONS**0.5)
+    """Curvature could cancel a fault. Its share of the rise is taken to be that of an exponential with this bend."""
+    curvature = 2 / 3 * (bend / rise) ** 2 if rise else 0.0
+    along = _Reading(rise, expected, hypot(rounding / 2**0.5, curvature * rise))
+    return _gap(reach, size, along, misfit / step, hypot(rounding / step / DIRECTIONS**0.5, curvature * reach))
 
 
 class _Reading(NamedTuple):
     rise: float
     expected: float
     error: float
-    bias: float = 0.0
-    """A further error, which repeats do not average out."""
+    slant: float = 0.0
+    """A further error with a sign, which repeats need not average out."""
+    lost: float = 0.0
+    """What the outputs' rounding may have swallowed. Repeats never average that out."""
+
+    @property
+    def bias(self) -> float:
+        return abs(self.slant) + self.lost
 
 
 def _gap(reach: float, size: float, along: _Reading, misfit: float, error: float) -> Gap | None:
@@ -171,9 +184,9 @@ def _careful_gap(terrain: _Terrain, i: int) -> Gap | None:
 
     # A fault is the same at any length, and the luck of a few kinks is not.
     aligned = the_best_way((partial(terrain.along, i, gain) for gain in (16, 100)), shortest=0.5)
-    rises, expected, errors, biases = zip(*aligned, strict=True)
+    rises, expected, errors, slants, lost = zip(*aligned, strict=True)
     long, short = (sum(rises[half::2]) - sum(expected[half::2]) for half in range(2))
-    along = _Reading(sum(rises), sum(expected), hypot(*errors, sum(biases), long - short))
+    along = _Reading(sum(rises), sum(expected), hypot(*errors, abs(sum(slants)) + sum(lost), long - short))
     misfits, idle = [misfit_in(1)], (torch.atleast_1d(terrain.gradients[i]) == 0).all(-1, keepdim=True)
     if idle.any() and not idle.all():
         misfits += [(misfit, error) for misfit, error in [misfit_in(idle)] if misfit > MARGIN * error]
@@ -200,7 +213,7 @@ def _read_carefully(terrain: _Terrain, i: int, move: Tensor) -> _Reading:
         ends, rough = _along_the_way(terrain, i, move)
     rises, expected, grains = [], [], []
     for times in (0.5, *(terrain.trial.noise.choices.uniform(0.75, 1) for _ in range(DIRECTIONS))):
-        rise, made, grain = terrain.read({i: move}, times)
+        rise, made, grain, _ = terrain.read({i: move}, times)
         rises.append(float(rise) / times)
         expected.append(float((_simpson(middle, ends, times) * made[i]).sum()) / times)
         grains.append(float(grain))
@@ -210,6 +223,5 @@ def _read_carefully(terrain: _Terrain, i: int, move: Tensor) -> _Reading:
         return _Reading(0.0, 0.0, inf)
     scatter = max(stdev(misfits), float(terrain.rounding) / 2**0.5) / DIRECTIONS**0.5
     jump = max(0.0, abs(halfway - mean(misfits)) - MARGIN * float(terrain.rounding))
-    bias = min(abs(mean(misfits)), mean(grains) * abs(mean(expected))) if mean(grains) > 1 / MARGIN else 0.0
-    bias = copysign(bias, slant := float(rough.sum())) + slant
-    return _Reading(mean(rises), mean(expected), hypot(scatter, jump, float(norm(rough))), bias)
+    lost = min(abs(mean(misfits)), mean(grains) * abs(mean(expected))) if mean(grains) > 1 / MARGIN else 0.0
+    return _Reading(mean(rises), mean(expected), hypot(scatter, jump, float(norm(rough))), float(rough.sum()), lost)

@@ -88,9 +88,13 @@ class _Way:
         # A short step has to stand clear of the rounding of both the operand and the outputs.
         self._step = CLEAR * (epsilon if is_coarse(epsilon) else CLEAR * EPSILON[torch.float32])
         self._step *= max(1.0, float(norm(here)) / (self.steepness or inf))
+        # A confident loss is what is left of terms that cancel, and those round as the operand does.
+        inner_rounding = EPSILON[torch.float32] * size * here.numel() ** 0.5
+        self._step = max(self._step, CLEAR * CLEAR * inner_rounding / (self.steepness or inf))
 
     def is_flat(self) -> bool:
-        return bool(self.steepness) and all(slope < FLAT * self.steepness for slope in self._slopes())
+        is_clear = bool(self.steepness) and self._step < self._length
+        return is_clear and all(slope < FLAT * self.steepness for slope in self._slopes())
 
     def _slopes(self) -> Iterator[float]:
         """Where it stands, along the way, far to each side, and close to zero, where a saturated function is steep."""

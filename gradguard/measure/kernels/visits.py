@@ -108,14 +108,20 @@ def read(asked: dict[Kernel, list[Asked]], *, is_confirmed: bool) -> Results:
 
 
 def spoken_for(bench: Bench, kernel: Kernel, results: list[tuple[Asked, Finding]]) -> dict[str, Finding]:
-    """One finding for each tensor behind it. Of those that agree the sharpest speaks, as a tiny one carries little."""
+    """One finding for each tensor behind it.
 
-    def gravity(finding: Finding) -> tuple[bool, bool, float]:
+    An operand is known as well as its bluntest finding says. Of those that agree the sharpest speaks, as a tiny one
+    carries little.
+    """
+
+    def gravity(pair: tuple[Asked, Finding], *, of_bluntness: int) -> tuple[bool, bool, float]:
+        finding = pair[1]
         resolution = finding.limit / finding.gap.unit if finding.agrees and finding.gap.unit else 0.0
-        return not finding.agrees, finding.is_fault, -resolution
+        return not finding.agrees, finding.is_fault, of_bluntness * resolution
 
+    of_operand = {pair[0].place: pair for pair in sorted(results, key=partial(gravity, of_bluntness=1))}
     speaks: dict[str, Finding] = {}
-    for one, finding in sorted(results, key=lambda pair: gravity(pair[1])):
+    for one, finding in sorted(of_operand.values(), key=partial(gravity, of_bluntness=-1)):
         speaks.update(dict.fromkeys(behind_operands(bench, kernel, [one.place]), finding))
     return speaks
 
