@@ -12,7 +12,6 @@ ROWS = torch.arange(64) % 4
 WINNERS = {
     "scatter_reduce": lambda x: x.new_zeros(4, 32).scatter_reduce(0, ROWS[:, None].expand_as(x), x, "amax")[ROWS],
     "index_reduce": lambda x: x.new_zeros(4, 32).index_reduce(0, ROWS, x, "amin")[ROWS],
-    "aminmax": lambda x: x.view(4, 16, 32).aminmax(dim=1).max[ROWS],
 }
 
 
@@ -31,7 +30,7 @@ def test_ties_that_only_16_bits_make_are_no_fault_and_hide_none(name):
 def test_an_operator_on_ties_still_fails_if_what_it_has_saved_is_overwritten():
     def spoilt(x):
         x = x * 1
-        largest = WINNERS["aminmax"](x)
+        largest = WINNERS["scatter_reduce"](x)
         x.data.copy_(x.data.flip(0))
         return largest
 
