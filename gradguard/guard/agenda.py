@@ -20,7 +20,7 @@ from gradguard.guard.clock import Clock
 from gradguard.guard.coverage import room_beside_backward, spare_bytes
 from gradguard.guard.first_gradients import FirstGradients
 from gradguard.guard.host import Host
-from gradguard.guard.lull import LONG, NO_GRADIENT, Lull, nonzero_in
+from gradguard.guard.lull import LONG, NO_GRADIENT, ONLY_ROUNDING, Lull, nonzero_in
 from gradguard.guard.options import Options
 from gradguard.guard.ranks.appointments import Appointments
 from gradguard.guard.real_step import RealStep
@@ -147,7 +147,7 @@ class Agenda:
         recorded = replace(report, checked=()) if is_held else report
         self._coverage.record(capture.parameters, recorded, may_shrink=peers.size == 1)
         if report.verdict == "pass" and not report.checked:
-            report = replace(inconclusive(NO_GRADIENT), unexercised=report.unexercised)
+            report = replace(inconclusive(ONLY_ROUNDING if nonzero else NO_GRADIENT), unexercised=report.unexercised)
             if is_flat:  # the check stays owed, even once the user has been told
                 self._reporter.last_obstacle = report.reason
                 return report if self.lull.length >= LONG else None

@@ -39,6 +39,10 @@ class Inspection:
     def has_users_code(self) -> bool:
         return any(group.kernel or (group.edge is not None and group.sites) for group in self.suspects)
 
+    @property
+    def has_built_ins(self) -> bool:
+        return any(group.nodes and not group.kernel for group in self.suspects)
+
 
 def inspect(bench: Bench, reference: Reference, profile: Profile, direction: Direction) -> Inspection:
     names, excused = list(direction.parts), list[Excused]()

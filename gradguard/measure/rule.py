@@ -66,7 +66,9 @@ def _best_attempt(
         inspection = replace(inspection, excused=list(excused))
         reference = replace(inspection.reference, stride=1.0, free_branches=False)
         attempts.append((inspection, joint := with_error_bars(bench, inspection, profile, band, norms)))
-        is_certain = inspection.reference.dtype == bench.widest or bench.peers.any(inspection.has_users_code)
+        # In float32, a built-in's imbalance may be its rounding.
+        is_users = bench.peers.any(inspection.has_users_code) and not bench.peers.any(inspection.has_built_ins)
+        is_certain = inspection.reference.dtype == bench.widest or is_users
         if is_settled(joint) or (differs(joint) and is_certain):
             return attempts[-1]
     return min(attempts, key=lambda attempt: _width(attempt[1]))

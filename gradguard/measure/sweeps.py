@@ -105,6 +105,7 @@ def sweep(
         shift=direction,
         step=Step(direction.short_step / ratio, reference.stride * ratio, reference.is_careful or direction.is_slight),
         one_sided=reference.one_sided,
+        doubted={number for group in groups if disturbed for number in group.nodes},
         held=reference.held,
         held_operands=ledger.held_operands(),
         added={**pushes, **ledger.perturbations},

@@ -184,6 +184,7 @@ class CallRecorder:
 
     def _describe(self, call: Call, origin: Hashable) -> None:
         context, kernel, graph = self._context, self._kernels.running, self._graph
+        call.is_constant = origin is None
         for view in filter(None, call.results):
             self._makers[view.slot] = call
             if view.dtype in EPSILON:

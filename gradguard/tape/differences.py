@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.constants import HUGE, KINK, LONGEST_SHORT_STEP, SHORT_STEP
+from gradguard.constants import HUGE, KINK, LONGEST_SHORT_STEP, SHORT_STEP, SMOOTH_STEP
 from gradguard.tape.attention.launch import FUSED
 from gradguard.tape.attention.spelt import Attention, Operands
-from gradguard.tape.long_steps import by_long_steps
+from gradguard.tape.long_steps import by_long_steps, last_digit
 from gradguard.tape.operators import Arguments, Results, in_dtype
 from gradguard.tape.rules.linear import LINEAR, Linearity
+from gradguard.tape.rules.saturating import SATURATING, SOFTMAXES
 from gradguard.tape.tape import Call
 from gradguard.tensors import EPSILON, is_dense, map_tensors, tensors_in, to_floats, widening, widest_dtype
 
@@ -27,7 +28,6 @@ PIECE_ON_CPU, PIECE_ELSEWHERE = 1 << 17, 1 << 24
 """Entries that are in float64 at one time: few enough for a CPU's cache, or enough to keep a GPU busy."""
 FEWEST_PIECES = 8
 """Both sides of one piece, before and after the operator, then take as much memory as the whole result."""
-_SOFTMAXES = frozenset({"softmax", "_softmax", "_log_softmax", "_safe_softmax"})
 _FLOAT64 = widening(torch.float64)
 
 
@@ -41,6 +41,8 @@ class Step:
     """Fit it to a difference that is huge, as in chaos, or tiny, as after a layer scale. That takes a wait."""
     is_one_sided: bool = False
     """Right on a kink that no rule holds, take the slope ahead, and not the mean of both."""
+    is_doubted: bool = False
+    """For the error bar of a call that is out of balance. Terms may cancel inside it, to its arguments' last digit."""
 
     @property
     def is_for_error_bar(self) -> bool:
@@ -176,8 +178,9 @@ def _two_sided(moved: Moved, step: Step) -> Results:
     call, (args, kwargs) = moved.call, in_dtype(torch.float64, moved.arguments)
     if step.is_bounded and not call.traits.collective:  # all ranks must take one step
         known = moved.differences
-        step = _bounded(step, ((t, known[id(t)]) for t in tensors_in(moved.arguments) if id(t) in known))
-    sides = [_sides(value, moved, step.short, centre=call.traits.name in _SOFTMAXES) for value in args]
+        pairs = ((t, known[id(t)]) for t in tensors_in(moved.arguments) if id(t) in known)
+        step = _bounded(step, pairs, is_smooth=call.traits.stem in SATURATING)
+    sides = [_sides(value, moved, step.short, centre=call.traits.name in SOFTMAXES) for value in args]
     named = {key: _sides(value, moved, step.short) for key, value in kwargs.items()}
     right, left = (
         moved.run(moved.memo, (tuple([pair[side] for pair in sides]), {key: pair[side] for key, pair in named.items()}))
@@ -195,6 +198,10 @@ def _two_sided(moved: Moved, step: Step) -> Results:
             found.append((more + less * -1) * (0.5 / step.short))  # compressed layouts neither subtract nor divide
         else:
             found.append(_quotient(more, less, step))
+    if step.is_doubted:
+        moving = (tensor for tensor in tensors_in(moved.arguments) if id(tensor) in moved.differences)
+        digit = last_digit(moving, EPSILON[torch.float64]) / step.short
+        found = [each + digit if each is not None and is_dense(each) else each for each in found]
     return found
 
 
@@ -207,11 +214,13 @@ def _straightened(less: Any, here: Any, more: Any) -> Any:
     return torch.where(is_kink, 2 * here - more, less)
 
 
-def _bounded(step: Step, pairs: Iterable[tuple[Tensor, Tensor]]) -> Step:
+def _bounded(step: Step, pairs: Iterable[tuple[Tensor, Tensor]], *, is_smooth: bool = False) -> Step:
     """For values and their differences."""
     largest = (t.abs().nan_to_num(0, 0, 0) for pair in pairs if is_dense(pair[0]) and pair[0].numel() for t in pair)
     sizes = to_floats(t.masked_fill_(t > HUGE, 0).max() if i % 2 == 0 else t.max() for i, t in enumerate(largest))
     moves = [(size, abs(step.short) * change) for size, change in zip(sizes[::2], sizes[1::2], strict=True) if change]
+    if is_smooth and moves:
+        return replace(step, short=step.short * SMOOTH_STEP / max(move for _, move in moves) / abs(step.stride) ** 0.5)
     if (furthest := max((move / (1 + size) for size, move in moves), default=0.0)) > LONGEST_SHORT_STEP:
         return replace(step, short=step.short * LONGEST_SHORT_STEP / furthest / (1 + step.is_for_error_bar))
     furthest = max((move / size if size else 1.0 for size, move in moves), default=1.0)
@@ -271,7 +280,7 @@ def _narrowed(tensor: Tensor, axis: int, length: int, rows: slice) -> Tensor:
 def _axis_of_rows(moved: Moved, shape: tuple[int, ...]) -> int | None:
     """The first axis that can be cut, counted from the end as broadcasting does."""
     traits, args = moved.call.traits, moved.arguments[0]
-    if traits.name in _SOFTMAXES:
+    if traits.name in SOFTMAXES:
         free = args[1] % len(shape)
     elif traits.name in ("native_layer_norm", "_fused_rms_norm"):
         free = len(shape) - len(args[1])

@@ -23,6 +23,7 @@ from gradguard.tape.long_steps import by_long_steps
 from gradguard.tape.memory import Memory
 from gradguard.tape.operators import Arguments, Refusal, Results, in_dtype, run_call, takes_wider
 from gradguard.tape.rounding import PRODUCTS, Imitation, format_of
+from gradguard.tape.rules.saturating import LOG_SOFTMAX_BACKWARD, needs_float64, through_float64
 from gradguard.tape.rules.wide import SELECTIONS
 from gradguard.tape.schedule import Instruction, Tap
 from gradguard.tape.tape import Call, Kernel, Launch, Phase, Tape, View, map_views
@@ -51,6 +52,8 @@ class Pass:
     step: Step = _NO_STEP
     one_sided: Collection[int] = frozenset()
     """The nodes whose calls take one side of a kink."""
+    doubted: Collection[int] = frozenset()
+    """The nodes that are out of balance."""
     held: Collection[Site] = frozenset()
     """The cuts that no difference passes."""
     held_operands: Mapping[Kernel, Collection[int]] = field(default_factory=dict)
@@ -198,6 +201,11 @@ class Evaluation:
             # What cancels inside a fused kernel errs as if its arguments had been rounded once more.
             form = torch.float64 if call.reads[0].dtype == torch.float64 else torch.float32
             arguments = map_tensors(imitation.of_arguments(form), arguments)
+            if call.traits.name == LOG_SOFTMAX_BACKWARD and not imitation.finely:  # it rounds p, not log p
+                gradient, log_p, *rest = arguments[0]
+                arguments = (gradient, imitation.round(log_p.exp(), form).log_(), *rest), arguments[1]
+        if is_wide and not self._terms.keeps_values and needs_float64(call, arguments[0]):
+            return [through_float64(call, *arguments[0][:3])]
         before = [tensor.clone() for tensor in call.traits.targets(*arguments)] if self._is_ignored(call) else []
         try:
             if is_wide and not takes_wider(call):
@@ -227,7 +235,10 @@ class Evaluation:
         result = result if result.dtype == dtype else result.to(dtype)
         self._headroom.spend(result)
         is_exact = call.traits.stem in ("clone", "copy") or (call.rule is not None and call.rule.is_constant)
-        return imitation.round(result, view.dtype) if imitation and wider and not is_exact else result
+        # A nudge of a one-hot target could cancel that of the probability that it is taken from.
+        if not (imitation and wider) or is_exact or (imitation.finely and call.is_constant):
+            return result
+        return imitation.round(result, view.dtype)
 
     def _differences_of(self, call: Call, arguments: Arguments, known: dict[int, Tensor]) -> Results:
         terms, memo = self._terms, call.memo
@@ -242,7 +253,8 @@ class Evaluation:
                 return [*[None] * (len(call.results) - len(kept)), *kept]
         if type(call.op) is Launch:
             launcher = self._launcher_on(call.op.kernel, arguments[0])
-            return launch_differences(call, launcher.finest(), arguments[0], known, terms.step.stride)
+            step = replace(terms.step, is_doubted=call.op.kernel.node in terms.doubted)
+            return launch_differences(call, launcher.finest(), arguments[0], known, step)
         if call.rule is not None and call.rule.is_constant:
             return []
         if call.rule is not None and self._memo(call) is None:
@@ -252,6 +264,7 @@ class Evaluation:
             if not takes_wider(call):
                 raise Refusal
             step = replace(terms.step, is_one_sided=True) if call.node in terms.one_sided else terms.step
+            step = replace(step, is_doubted=True) if call.node in terms.doubted else step
             found = differences_in(Moved(call, run, memo, arguments, known), step)
         except Refusal:
             found = by_long_steps(partial(self._narrowly, call, memo), arguments, known, terms.step.stride)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradguard.tape.differences import Step
 from gradguard.tape.launcher import Launcher
 from gradguard.tape.long_steps import by_long_steps
 from gradguard.tape.operators import Arguments, Results
@@ -38,9 +39,9 @@ def run_launch(call: Call, launcher: Launcher, tensors: Sequence[Tensor | None])
 
 
 def launch_differences(
-    call: Call, launcher: Launcher, tensors: Sequence[Tensor | None], known: dict[int, Tensor], stride: float
+    call: Call, launcher: Launcher, tensors: Sequence[Tensor | None], known: dict[int, Tensor], step: Step
 ) -> Results:
     def run(arguments: Arguments) -> Results:
         return run_launch(call, launcher, arguments[0])
 
-    return by_long_steps(run, (tuple(tensors), {}), known, stride, launcher.epsilon)
+    return by_long_steps(run, (tuple(tensors), {}), known, step.stride, launcher.epsilon, is_doubted=step.is_doubted)

@@ -3,16 +3,16 @@
 A short step would vanish in its rounding. So it takes a much longer one of its own, and scales the response back down.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import sqrt
 
 import torch
 from torch import Tensor
 
-from gradguard.constants import KERNEL_STEP, KINK, TARGET
+from gradguard.constants import HUGE, KERNEL_STEP, KINK, TARGET
 from gradguard.errors import Abort
 from gradguard.tape.operators import Arguments, Results
-from gradguard.tensors import EPSILON, at_least_float32, map_tensors, tensors_in
+from gradguard.tensors import EPSILON, at_least_float32, is_dense, map_tensors, tensors_in
 
 
 def by_long_steps(
@@ -21,8 +21,13 @@ def by_long_steps(
     differences: dict[int, Tensor],
     stride: float,
     epsilon: float | None = None,
+    *,
+    is_doubted: bool = False,
 ) -> Results:
-    """``epsilon`` is that of the rounding inside ``run``, if its results do not show it."""
+    """``epsilon`` is that of the rounding inside ``run``, if its results do not show it.
+
+    For an error bar that ``is_doubted``, an output that stands still changes by its arguments' last digit.
+    """
     moving = [tensor for tensor in tensors_in(arguments) if id(tensor) in differences]
 
     def at(multiple: Tensor | float) -> Results:
@@ -46,8 +51,17 @@ def by_long_steps(
         if is_float and any(sample.shape != out.shape for sample in samples):
             raise Abort("the output of a kernel changes shape with its input")
         values = [at_least_float32(each) for each in (out, *samples)] if is_float else []
-        found.append(_slope(values[0], values[1:], epsilon, prefers_steep=stride > 0) / gain if is_float else None)
+        slope = _slope(values[0], values[1:], epsilon, prefers_steep=stride > 0) if is_float else None
+        if slope is not None and is_doubted:
+            slope = torch.where(slope.any(), slope, last_digit(moving, min(epsilon, EPSILON[torch.float32])))
+        found.append(None if slope is None else slope / gain)
     return found
+
+
+def last_digit(tensors: Iterable[Tensor], epsilon: float) -> Tensor | float:
+    """Of their largest entries, masks aside."""
+    sizes = (at_least_float32(t).abs().nan_to_num(0, 0, 0) for t in tensors if is_dense(t) and t.numel())
+    return epsilon * sum(size.masked_fill_(size > HUGE, 0).max() for size in sizes)
 
 
 def _relative_size(change: Tensor, values: Tensor) -> Tensor:

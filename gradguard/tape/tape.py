@@ -96,6 +96,8 @@ class Call:
     """A raw collective is one."""
     passes_difference: bool = False
     """Autograd ignores its writes by design. A shift then moves the value that is consumed."""
+    is_constant: bool = False
+    """It reads nothing that depends on the parameters."""
     has_stray_input: bool = False
     """It reads a value that depends on the parameters, has no gradient path, and is behind no known cut."""
 

@@ -92,11 +92,23 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
-    """Over a vocabulary, the kernel's own sum errs enough to let a common shift of the logits into the gradient."""
-    result = x.log_softmax(dim)
-    if x.dtype != torch.float32 or x.requires_grad:
-        return result
-    return result.sub_(result.exp().sum(dim, keepdim=True).log())
+    """The kernel's own sum loses what a confident class leaves to the others. Over a vocabulary it also errs enough to
+    let a common shift of the logits into the gradient."""
+    if x.requires_grad or not (x.numel() and x.dim()):
+        return x.log_softmax(dim)
+    largest, place = x.max(dim, keepdim=True)
+    result = torch.sub(x, largest, out=x.new_empty(x.shape))
+    return result.sub_(result.exp().scatter_(dim, place, 0).sum(dim, keepdim=True).log1p_())
+
+
+def _binary_cross_entropy_with_logits(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, pos_weight: Tensor | None = None, reduction: int = 1
+) -> Any:
+    """PyTorch's own takes the difference of two terms, which cancel for a confident negative."""
+    positive = target if pos_weight is None else target * pos_weight
+    losses = -positive * F.logsigmoid(x) - (1 - target) * F.logsigmoid(-x)
+    losses = losses if weight is None else losses * weight
+    return (lambda each: each, torch.mean, torch.sum)[reduction](losses)
 
 
 WIDE_KERNELS: dict[str, Callable[..., Any]] = {
@@ -106,6 +118,7 @@ WIDE_KERNELS: dict[str, Callable[..., Any]] = {
     "mkldnn_rnn_layer_backward": _onednn_lstm_backward,
     "_softmax": _softmax,
     "_log_softmax": _log_softmax,
+    "binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
 }
 SELECTIONS = frozenset({"embedding", "index", "index_select", "gather"})
 """These only pick entries of their first argument, so a large table need not be widened."""
