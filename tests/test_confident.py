@@ -112,6 +112,14 @@ def test_a_gradient_that_is_all_rounding_is_not_called_zero():
         assert not any(reports_of(LOSSES["distillation"], 24, torch.float32))
 
 
+def test_a_wrong_backward_does_not_pass_where_the_student_is_its_teacher_but_for_rounding():
+    def to_itself(logits, labels):
+        return F.cross_entropy(logits, (logits.detach() + 2e-7 * one_hot(labels, logits)).softmax(-1))
+
+    for seed in range(4):
+        assert not any(reports_of(to_itself, 0, torch.bfloat16, 1.05, seed))
+
+
 def test_a_kernel_whose_output_stands_still_may_not_claim_a_gradient():
     class Stuck(torch.autograd.Function):
         @staticmethod

@@ -37,7 +37,8 @@ def look_closer(state: Record, profile: Profile, norms: dict[str, float], alone:
         first_look, reference = list(state.found), state.reference
         check_the_rule(state, profile.expecting({**profile.norm, **small}), list(small), norms, alone)
         state.reference = reference
-        if not state.has_fault and len(_blurred(state.found, small)) == len(small):
+        # If all are that small, the first look has seen nothing.
+        if not state.has_fault and len(_blurred(state.found, small)) == len(small) < len(norms) - len(zero):
             state.found = first_look
 
 
