@@ -1,12 +1,14 @@
 """Stages 1 to 3 for the tape's own backward. Only the search for an error bar tries another dtype."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from math import isclose
 
 import torch
 
-from gradguard.constants import STEP_RATIO
+from gradguard.constants import MARGIN, STEP_RATIO
 from gradguard.errors import Abort
+from gradguard.measure.bench import Bench
 from gradguard.measure.confirm import against, each_apart, true_gradients, with_error_bars
 from gradguard.measure.directions import Direction
 from gradguard.measure.findings import differs, findings_of, is_settled
@@ -15,7 +17,7 @@ from gradguard.measure.nodes import Inspection, inspect
 from gradguard.measure.profile import Profile, Scaling
 from gradguard.measure.record import Record
 from gradguard.measure.screen import screen
-from gradguard.measurement import Link, Measurement
+from gradguard.measurement import Gap, Link, Measurement
 
 
 def check_the_rule(state: Record, profile: Profile, names: list[str], norms: dict[str, float], alone: Alone) -> None:
@@ -52,26 +54,37 @@ def _best_attempt(
 ) -> tuple[Inspection, Measurement]:
     bench, reference, attempts = state.bench, state.reference, list[tuple[Inspection, Measurement]]()
     assert reference is not None
-    variants: list[dict[str, object]] = [] if bench.is_small or bench.wide == bench.widest else [{"dtype": bench.wide}]
-    variants += [{"dtype": bench.widest}]
-    if bench.has_opaque_kernels or bench.widest != torch.float64:
-        variants += [{"dtype": bench.widest, "stride": stride} for stride in (STEP_RATIO**2, 1 / STEP_RATIO)]
-    # A held clamp may pass on a value that the next operator cannot take.
-    variants += [{"dtype": bench.widest, "free_branches": True}]
     excused = []
-    for variant in variants:
+    for variant in _variants(bench, attempts):
         careful = replace(reference, is_careful=True, **variant)  # type: ignore[arg-type]
         inspection = inspect(bench, careful, profile, _direction_for(state, profile.scaling(band), profile))
         excused += inspection.excused
         inspection = replace(inspection, excused=list(excused))
         reference = replace(inspection.reference, stride=1.0, free_branches=False)
-        attempts.append((inspection, joint := with_error_bars(bench, inspection, profile, band, norms)))
+        joint = with_error_bars(bench, inspection, profile, band, norms)
+        # A fault is the same at any step. A gap that has grown with it is curvature.
+        if careful.stride > 1 and _gap(joint).size > min(_width(each, MARGIN) for _, each in attempts):
+            continue
+        attempts.append((inspection, joint))
         # In float32, a built-in's imbalance may be its rounding.
         is_users = bench.peers.any(inspection.has_users_code) and not bench.peers.any(inspection.has_built_ins)
         is_certain = inspection.reference.dtype == bench.widest or is_users
         if is_settled(joint) or (differs(joint) and is_certain):
             return attempts[-1]
     return min(attempts, key=lambda attempt: _width(attempt[1]))
+
+
+def _variants(bench: Bench, attempts: list[tuple[Inspection, Measurement]]) -> Iterator[dict[str, object]]:
+    """Each follows from the attempts so far. A kernel's step goes the way in which its error bar narrows."""
+    if not (bench.is_small or bench.wide == bench.widest):
+        yield {"dtype": bench.wide}
+    yield {"dtype": bench.widest}
+    if bench.has_opaque_kernels or bench.widest != torch.float64:
+        yield {"dtype": bench.widest, "stride": 1 / STEP_RATIO}
+        usual, shorter = (_width(joint) for _, joint in attempts[-2:])
+        yield {"dtype": bench.widest, "stride": STEP_RATIO ** (-2 if shorter < usual / 2 else 2)}
+    # A held clamp may pass on a value that the next operator cannot take.
+    yield {"dtype": bench.widest, "free_branches": True}
 
 
 def _direction_for(state: Record, scaling: Scaling, profile: Profile) -> Direction:
@@ -83,9 +96,12 @@ def _direction_for(state: Record, scaling: Scaling, profile: Profile) -> Directi
     return missed if is_alike else profile.direction(scaling)
 
 
-def _width(joint: Measurement) -> float:
-    gap = next(iter(joint.gaps.values()))
-    return width if (width := gap.error + gap.size) == width else float("inf")
+def _gap(joint: Measurement) -> Gap:
+    return next(iter(joint.gaps.values()))
+
+
+def _width(joint: Measurement, error_bars: float = 1) -> float:
+    return width if (width := _gap(joint).size + error_bars * _gap(joint).error) == width else float("inf")
 
 
 def _confirm(

@@ -26,7 +26,8 @@ def by_long_steps(
 ) -> Results:
     """``epsilon`` is that of the rounding inside ``run``, if its results do not show it.
 
-    For an error bar that ``is_doubted``, an output that stands still changes by its arguments' last digit.
+    For an error bar that ``is_doubted``, an entry that stands still changes by its last digit. If all do, they change
+    by that of the arguments, since terms may have cancelled.
     """
     moving = [tensor for tensor in tensors_in(arguments) if id(tensor) in differences]
 
@@ -53,7 +54,9 @@ def by_long_steps(
         values = [at_least_float32(each) for each in (out, *samples)] if is_float else []
         slope = _slope(values[0], values[1:], epsilon, prefers_steep=stride > 0) if is_float else None
         if slope is not None and is_doubted:
-            slope = torch.where(slope.any(), slope, last_digit(moving, min(epsilon, EPSILON[torch.float32])))
+            fine = min(epsilon, EPSILON[torch.float32])
+            digits = torch.where(slope.any(), fine * values[0].nan_to_num(0, 0, 0), last_digit(moving, fine))
+            slope = torch.where(slope == 0, digits.masked_fill_(digits.abs() > fine * HUGE, 0), slope)
         found.append(None if slope is None else slope / gain)
     return found
 
