@@ -108,7 +108,7 @@ def test_a_wrong_loss_kernel_is_named_at_a_small_loss(kernel, dtype, size):
 
 
 def test_a_gradient_that_is_all_rounding_is_not_called_zero():
-    with pytest.warns(GradGuardWarning, match="lost in rounding"):
+    with pytest.warns(GradGuardWarning, match="beyond its own rounding"):
         assert not any(reports_of(LOSSES["distillation"], 24, torch.float32))
 
 

@@ -12,7 +12,9 @@ NO_GRADIENT = (
     "no sampled parameter had a gradient, and finite differences agree that the loss is flat. "
     "Look for a weight, a mask or an advantage that is always zero."
 )
-ONLY_ROUNDING = "every sampled gradient is lost in rounding, as when the loss has all but vanished."
+ONLY_ROUNDING = (
+    "no sampled parameter had a gradient beyond its own rounding: the loss is flat, or has all but vanished."
+)
 LONG = 96
 """After this many in a row the user is told. It is one of those that are measured."""
 

@@ -1,4 +1,4 @@
-"""Wide forms of operators whose own are missing or needlessly slow. Each returns None to decline a call."""
+"""Wide forms of operators whose own are missing, slow or lose digits. Each returns None to decline a call."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise, product
