@@ -35,7 +35,7 @@ SHORT_STEP = 1e-8
 LONGEST_SHORT_STEP = 1e-3
 """The same for a tensor that hardly moves the loss. Branches are held, and curvature errs by its square."""
 SMOOTH_STEP = 1e-4
-"""The furthest that an argument of a saturating operator moves in an inspection. Curvature errs by its square."""
+"""Where a step is fitted to each operator, one that saturates moves at least this far. Curvature errs by its square."""
 WIDEST_BAND = 1e6
 """The largest ratio between the relative moves of the tensors in one direction. Others get another direction."""
 LONGEST_STEP = 2e-2

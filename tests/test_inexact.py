@@ -23,7 +23,14 @@ def first_without_a_gradient():
     return Apply(lambda x: sum(spike(values) for values in (x.new_ones(1), x)))
 
 
+def winner_of_masked_logits():
+    pick = through(lambda x: (x == x.amax(-1, keepdim=True)).to(x.dtype)).function
+    return Apply(lambda x: pick(x.masked_fill(torch.arange(32) % 4 == 0, torch.finfo(x.dtype).min)))
+
+
 STAIRCASES = {
+    "the winner of masked logits": winner_of_masked_logits,
+    "low steps": lambda: through(lambda x: 1e-5 * (4 * x).round(), 1e-5),
     "first without a gradient": first_without_a_gradient,
     "sign": lambda: through(torch.sign),
     "a scale for each row": lambda: through(lambda x: on_a_grid(x, x.abs().amax(-1, keepdim=True) / 127)),

@@ -87,3 +87,8 @@ def test_an_output_that_has_saturated_to_one_is_no_fault():
 def test_a_gradient_that_lies_in_a_few_curved_entries_is_not_judged_by_the_others(function, spread):
     assert report_of(function, spread, "only 16 bits").verdict != "fail"
     assert report_of(function, spread, "only 16 bits", 1.06).verdict == "fail"
+
+
+@pytest.mark.parametrize("steepness", [2, 3])
+def test_a_steep_curve_in_16_bits_is_no_staircase(steepness):
+    assert report_of(lambda x: (steepness * x).exp(), lambda x: x, "only 16 bits", 1.3).verdict == "fail"

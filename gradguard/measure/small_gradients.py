@@ -37,8 +37,8 @@ def look_closer(state: Record, profile: Profile, norms: dict[str, float], alone:
         first_look, reference = list(state.found), state.reference
         check_the_rule(state, profile.expecting({**profile.norm, **small}), list(small), norms, alone)
         state.reference = reference
-        # If all are that small, the first look has seen nothing.
-        if not state.has_fault and len(_blurred(state.found, small)) == len(small) < len(norms) - len(zero):
+        has_seen_others = len(small) < len(norms) - len(zero)  # or the first look was blind too
+        if has_seen_others and not state.has_fault and len(_blurred(state.found, small)) == len(small):
             state.found = first_look
 
 

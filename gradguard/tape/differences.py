@@ -42,7 +42,7 @@ class Step:
     is_one_sided: bool = False
     """Right on a kink that no rule holds, take the slope ahead, and not the mean of both."""
     is_doubted: bool = False
-    """For the error bar of a call that is out of balance. Terms may cancel inside it, to its arguments' last digit."""
+    """For the error bar of a call that is out of balance: add its arguments' last digit, as terms may cancel."""
 
     @property
     def is_for_error_bar(self) -> bool:
@@ -76,7 +76,8 @@ def differences_in(moved: Moved, step: Step) -> Results:
         return [Attention(moved.memo).difference(operands, changes, partial(_through_softmax, step))]
     first = next((view for view in call.results if view is not None), None)
     if first is not None and widest_dtype(first.device) != torch.float64:
-        return by_long_steps(partial(moved.run, moved.memo), moved.arguments, moved.differences, step.stride)
+        run = partial(moved.run, moved.memo)
+        return by_long_steps(run, moved.arguments, moved.differences, step.stride, is_doubted=step.is_doubted)
     largest = PIECE_ON_CPU if first is None or first.device.type == "cpu" else PIECE_ELSEWHERE
     if first is None or first.layout is None or first.entries <= PIECE_ON_CPU:
         return _two_sided(moved, step)
@@ -219,8 +220,8 @@ def _bounded(step: Step, pairs: Iterable[tuple[Tensor, Tensor]], *, is_smooth: b
     largest = (t.abs().nan_to_num(0, 0, 0) for pair in pairs if is_dense(pair[0]) and pair[0].numel() for t in pair)
     sizes = to_floats(t.masked_fill_(t > HUGE, 0).max() if i % 2 == 0 else t.max() for i, t in enumerate(largest))
     moves = [(size, abs(step.short) * change) for size, change in zip(sizes[::2], sizes[1::2], strict=True) if change]
-    if is_smooth and moves:
-        return replace(step, short=step.short * SMOOTH_STEP / max(move for _, move in moves) / abs(step.stride) ** 0.5)
+    if is_smooth and (longest := max((move for _, move in moves), default=SMOOTH_STEP)) < SMOOTH_STEP:
+        return replace(step, short=step.short * SMOOTH_STEP / longest * (1 + step.is_for_error_bar))
     if (furthest := max((move / (1 + size) for size, move in moves), default=0.0)) > LONGEST_SHORT_STEP:
         return replace(step, short=step.short * LONGEST_SHORT_STEP / furthest / (1 + step.is_for_error_bar))
     furthest = max((move / size if size else 1.0 for size, move in moves), default=1.0)

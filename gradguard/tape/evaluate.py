@@ -235,10 +235,10 @@ class Evaluation:
         result = result if result.dtype == dtype else result.to(dtype)
         self._headroom.spend(result)
         is_exact = call.traits.stem in ("clone", "copy") or (call.rule is not None and call.rule.is_constant)
-        # A nudge of a one-hot target could cancel that of the probability that it is taken from.
-        if not (imitation and wider) or is_exact or (imitation.finely and call.is_constant):
+        if not (imitation and wider) or is_exact:
             return result
-        return imitation.round(result, view.dtype)
+        # A fine imitation nudges all entries alike, so that of a one-hot target would cancel that of a probability.
+        return result if imitation.finely and call.is_constant else imitation.round(result, view.dtype)
 
     def _differences_of(self, call: Call, arguments: Arguments, known: dict[int, Tensor]) -> Results:
         terms, memo = self._terms, call.memo

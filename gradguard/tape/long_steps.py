@@ -26,8 +26,8 @@ def by_long_steps(
 ) -> Results:
     """``epsilon`` is that of the rounding inside ``run``, if its results do not show it.
 
-    For an error bar that ``is_doubted``, an entry that stands still changes by its last digit. If all do, they change
-    by that of the arguments, since terms may have cancelled.
+    ``is_doubted`` is for an error bar. An output entry that stands still is then given a change of its last digit, and
+    a whole output that stands still one of the arguments' last digit, since terms may have cancelled.
     """
     moving = [tensor for tensor in tensors_in(arguments) if id(tensor) in differences]
 

@@ -127,7 +127,7 @@ def _quick_gap(
     misfit: float, rounding: float, size: float, step: float, reach: float, rise: float, expected: float, bend: float
 ) -> Gap | None:
     """Curvature could cancel a fault. Its share of the rise is taken to be that of an exponential with this bend."""
-    curvature = 2 / 3 * (bend / rise) ** 2 if rise else 0.0
+    curvature = 2 / 3 * (bend / rise) * (bend / rise) if rise else 0.0
     along = _Reading(rise, expected, hypot(rounding / 2**0.5, curvature * rise))
     return _gap(reach, size, along, misfit / step, hypot(rounding / step / DIRECTIONS**0.5, curvature * reach))
 
@@ -206,11 +206,11 @@ def _read_carefully(terrain: _Terrain, i: int, move: Tensor) -> _Reading:
     A jump in the forward shows as another misfit at half the length.
     Outputs that change by only a few last digits may all be rounded the same way, which could explain any misfit.
     """
-    middle, moved = terrain.gradients[i], 1.0
+    middle, share_moved = terrain.gradients[i], 1.0
     ends, rough = _along_the_way(terrain, i, move)
     if (kinked := rough.abs() > KERNEL_TARGET * (middle * move).abs().sum() / move.count_nonzero()).any():
         whole, move = norm(middle * move), move.masked_fill(kinked, 0)  # the entries that cross a kink stay behind
-        moved = float(norm(middle * move) / whole) if whole else 1.0
+        share_moved = float(norm(middle * move) / whole) if whole else 1.0
         ends, rough = _along_the_way(terrain, i, move)
     rises, expected, grains = [], [], []
     for times in (0.5, *(terrain.trial.noise.choices.uniform(0.75, 1) for _ in range(DIRECTIONS))):
@@ -220,10 +220,10 @@ def _read_carefully(terrain: _Terrain, i: int, move: Tensor) -> _Reading:
         grains.append(float(grain))
     halfway, *misfits = (rise - other for rise, other in zip(rises, expected, strict=True))
     rises, expected, grains = rises[1:], expected[1:], grains[1:]
-    if not (moved and isfinite(sum(misfits, halfway))):
+    if not (share_moved and isfinite(sum(misfits, halfway))):
         return _Reading(0.0, 0.0, inf)
     scatter = max(stdev(misfits), float(terrain.rounding) / 2**0.5) / DIRECTIONS**0.5
     jump = max(0.0, abs(halfway - mean(misfits)) - MARGIN * float(terrain.rounding))
     lost = min(abs(mean(misfits)), mean(grains) * abs(mean(expected))) if mean(grains) > 1 / MARGIN else 0.0
     figures = mean(rises), mean(expected), hypot(scatter, jump, float(norm(rough))), float(rough.sum()), lost
-    return _Reading(*(figure / moved for figure in figures))  # it speaks for the whole gradient
+    return _Reading(*(figure / share_moved for figure in figures))  # as if all entries had moved

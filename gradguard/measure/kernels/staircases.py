@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
+from gradguard.constants import HUGE
 from gradguard.measure.kernels.trial import Trial, norm
 from gradguard.replay.traits import traits_of
 from gradguard.tape import rounding
@@ -21,6 +22,8 @@ FLAT = 0.15
 """Of its steepness over a long way, a staircase has less than this at any point."""
 CLEAR = 4
 """Roundings by which a change stands clear of rounding."""
+LARGEST_EXPONENT = 88
+"""Float32 overflows beyond it, so a larger logit is a mask."""
 
 
 def flat_operands(trial: Trial) -> list[int]:
@@ -67,7 +70,7 @@ class _Way:
     ) -> None:
         self._trial, self._index, self._cotangents = trial, index, cotangents
         self._origin = at_least_float32(trial.operands[index])
-        size = float(norm(self._origin.nan_to_num(0, 0, 0))) / self._origin.numel() ** 0.5 or 1.0
+        size = float(norm(torch.where(self._origin.abs() < HUGE, self._origin, 0))) / self._origin.numel() ** 0.5 or 1.0
         self._is_probability = trial.launcher.kernel.draws and bool(((self._origin >= 0) & (self._origin <= 1)).all())
         self._signs, self._epsilon = size * gradient.sign(), epsilon
         self._move = self._signs * _sets_no_scale(self._origin)
@@ -88,12 +91,13 @@ class _Way:
         # A short step has to stand clear of the rounding of both the operand and the outputs.
         self._step = CLEAR * (epsilon if is_coarse(epsilon) else CLEAR * EPSILON[torch.float32])
         self._step *= max(1.0, float(norm(here)) / (self.steepness or inf))
-        # A confident loss is what is left of terms that cancel, and those round as the operand does.
-        inner_rounding = EPSILON[torch.float32] * size * here.numel() ** 0.5
-        self._step = max(self._step, CLEAR * CLEAR * inner_rounding / (self.steepness or inf))
+        # A sum such as a confident loss is what is left of terms that cancel, and those round as its operand does.
+        terms = min(size, LARGEST_EXPONENT) * here.numel() ** 0.5 if here.numel() < gradient.numel() else 0.0
+        self._least_step = CLEAR * CLEAR * EPSILON[torch.float32] * terms / (self.steepness or inf)
+        self._step, self._rising = max(self._step, self._least_step), int(change.count_nonzero())
 
     def is_flat(self) -> bool:
-        is_clear = bool(self.steepness) and self._step < self._length
+        is_clear = bool(self.steepness) and max(self._least_step, self._step / CLEAR**2) < self._length
         return is_clear and all(slope < FLAT * self.steepness for slope in self._slopes())
 
     def _slopes(self) -> Iterator[float]:
@@ -116,7 +120,7 @@ class _Way:
         is_smooth = (far - near - change).abs() <= change.abs() / 2
         has_jumped = ~is_smooth & ((far - here).abs() > CLEAR * self._epsilon * here.abs())
         has_jumped &= (near != here) & (far != near)  # a stair has a tread, even if all outputs take it together
-        if scale == 1 and has_jumped.float().mean() > 0.5:
+        if scale == 1 and has_jumped.sum() > self._rising / 2:
             return inf  # a staircase jumps only here and there
         return float(norm(change * is_smooth)) / step
 

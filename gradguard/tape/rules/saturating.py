@@ -12,7 +12,7 @@ SOFTMAXES = frozenset({"softmax", "_softmax", "_log_softmax", "_safe_softmax"})
 SATURATING = SOFTMAXES | {"logsumexp", "logaddexp", "sigmoid", "tanh", "erf", "erfc", "exp"}
 """They are smooth on a scale of one, whatever the size of their arguments, and so can take a long step."""
 LOG_SOFTMAX_BACKWARD = "_log_softmax_backward_data"
-"""It works out 1 - p from p."""
+"""It forms p from log p, and subtracts it from 1. For a confident class, float32 leaves few digits of that."""
 SMALLEST_PIECE, MOST_PIECES = 1 << 17, 16
 
 
