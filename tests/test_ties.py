@@ -12,7 +12,18 @@ ROWS = torch.arange(64) % 4
 WINNERS = {
     "scatter_reduce": lambda x: x.new_zeros(4, 32).scatter_reduce(0, ROWS[:, None].expand_as(x), x, "amax")[ROWS],
     "index_reduce": lambda x: x.new_zeros(4, 32).index_reduce(0, ROWS, x, "amin")[ROWS],
+    "aminmax": lambda x: x.view(4, 16, 32).aminmax(dim=1).max[ROWS],
 }
+
+
+def winners(name):
+    try:
+        WINNERS[name](torch.randn(64, 32, requires_grad=True)).sum().backward()
+    except RuntimeError as error:
+        if "is not implemented" not in str(error):
+            raise
+        pytest.skip(f"this PyTorch does not differentiate {name}")
+    return WINNERS[name]
 
 
 def in_bfloat16(*layers):
@@ -22,15 +33,18 @@ def in_bfloat16(*layers):
 @pytest.mark.parametrize("name", WINNERS)
 @pytest.mark.slow
 def test_ties_that_only_16_bits_make_are_no_fault_and_hide_none(name):
-    assert_passes(in_bfloat16(Fault(), Apply(WINNERS[name])))
+    assert_passes(in_bfloat16(Fault(), Apply(winners(name))))
     assert_names(in_bfloat16(Fault(1.02), Apply(WINNERS[name])), "middle.0")
     assert_names(in_bfloat16(Apply(WINNERS[name]), Fault(1.02)), "middle.1")
 
 
-def test_an_operator_on_ties_still_fails_if_what_it_has_saved_is_overwritten():
+@pytest.mark.parametrize("name", ["aminmax", "scatter_reduce"])
+def test_an_operator_on_ties_still_fails_if_what_it_has_saved_is_overwritten(name):
+    pick = winners(name)
+
     def spoilt(x):
         x = x * 1
-        largest = WINNERS["scatter_reduce"](x)
+        largest = pick(x)
         x.data.copy_(x.data.flip(0))
         return largest
 
